@@ -1,18 +1,27 @@
 """Checkpoints that a release wrote must open, and train on, in every later one.
 
-The files in `frozen/` are never rewritten. `python -m tests.test_frozen` adds one for
-each optimizer that has none.
+For each optimizer, `frozen/` has one checkpoint in three formats, and the values that
+the same release reached from it two steps later. Those steps add no noise, so that a
+later release may draw its noise in another way.
+
+The files are never rewritten. `python -m tests.test_frozen` adds any that are missing.
 """
 
 import pathlib
+import pickle
+import shutil
+import tempfile
 
 import flax.serialization
 import jax
 import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from scipy import stats
 
 import jaxopt_pd as jpd
 from tests.conformance.registry import REGISTRY, batch, law
-from tests.helpers import assert_close
+from tests.helpers import assert_close, assert_identical
 
 FOLDER = pathlib.Path(__file__).parent / "frozen"
 ROWS = 16
@@ -23,25 +32,80 @@ def blank(entry):
     return params, entry.make().init(params)
 
 
-def train(entry, carry, steps):
-    step = entry.jitted(entry.make())
+def train(entry, tx, carry, steps):
     for ids, y in (batch(i, size=3) for i in steps):
-        carry = step(*carry, ids // 50 % ROWS, y)
+        carry = entry.jitted(tx)(*carry, ids // 50 % ROWS, y)
     return carry
 
 
-@law()
-def test_a_frozen_checkpoint_trains_on_like_an_unbroken_run(entry):
+def from_msgpack(entry):
     data = (FOLDER / f"{entry.name}.msgpack").read_bytes()
-    restored = flax.serialization.from_bytes(blank(entry), data)
-    resumed = train(entry, jax.tree.map(jnp.asarray, restored), range(4, 6))
-    unbroken = train(entry, blank(entry), range(6))
-    assert_close(resumed, unbroken)
-    assert_close(jpd.privacy.release(resumed[0]), jpd.privacy.release(unbroken[0]))
+    return flax.serialization.from_bytes(blank(entry), data)
+
+
+def without_debt(table):
+    return table._replace(paid=0 * table.paid, variance=0 * table.variance)
+
+
+def resume(entry, params, state):
+    """The model and the state after two steps without noise."""
+    if entry.kind == "lazy":
+        params = jpd.FeatureTable(*map(without_debt, params))
+    noise = "sigma" if entry.kind == "kernel" else "noise_multiplier"
+    is_noisy = entry.is_private or entry.kind == "kernel"
+    tx = entry.make(**{noise: 0.0}) if is_noisy else entry.make()
+    params, state = train(entry, tx, (params, state), range(4, 6))
+    return jax.tree.leaves((jpd.privacy.release(params)[0], state))
+
+
+@law()
+def test_a_checkpoint_trains_on_as_it_did_in_its_release(entry):
+    with np.load(FOLDER / f"{entry.name}.resumed.npz") as recorded:
+        assert_close(resume(entry, *from_msgpack(entry)), list(recorded.values()))
+
+
+@law()
+def test_every_format_opens_whole(entry, tmp_path):
+    expected = from_msgpack(entry)
+    pickled = pickle.loads((FOLDER / f"{entry.name}.pickle").read_bytes())
+    shutil.unpack_archive(FOLDER / f"{entry.name}.orbax.zip", tmp_path)
+    with ocp.StandardCheckpointer() as checkpointer:
+        from_orbax = checkpointer.restore(tmp_path, blank(entry))
+    for restored in (pickled, from_orbax):
+        assert jax.tree.structure(restored) == jax.tree.structure(expected)
+        assert_identical(restored, expected)
+
+
+def test_the_noise_that_a_checkpoint_is_owed_is_still_paid():
+    (entry,) = (entry for entry in REGISTRY if entry.kind == "lazy")
+    table = from_msgpack(entry)[0].embedding
+    owed = np.float64(table.variance).sum() - np.float64(table.paid).sum(1)
+    noise = (jpd.privacy.release(table)[0] - table.unpaid) / np.sqrt(owed)[:, None]
+    assert stats.kstest(np.ravel(noise), "norm").pvalue > 0.01
+    assert 0.7 < noise.std() < 1.3
+
+
+def freeze(entry):
+    def missing(suffix):
+        path = FOLDER / f"{entry.name}.{suffix}"
+        return [] if path.exists() else [path]
+
+    for path in missing("msgpack"):
+        saved = train(entry, entry.make(), blank(entry), range(4))
+        path.write_bytes(flax.serialization.to_bytes(saved))
+    saved = jax.tree.map(np.array, from_msgpack(entry))
+    for path in missing("pickle"):
+        path.write_bytes(pickle.dumps(saved))
+    for path in missing("orbax.zip"):
+        with tempfile.TemporaryDirectory() as place:
+            with ocp.StandardCheckpointer() as checkpointer:
+                checkpointer.save(f"{place}/step", jax.tree.map(jnp.asarray, saved))
+            pathlib.Path(place, "step/commit_success.txt").write_text("")  # a path
+            shutil.make_archive(path.with_suffix(""), "zip", f"{place}/step")
+    for path in missing("resumed.npz"):
+        np.savez_compressed(path, *resume(entry, *saved))
 
 
 if __name__ == "__main__":
     for entry in REGISTRY:
-        if not (path := FOLDER / f"{entry.name}.msgpack").exists():
-            saved = train(entry, blank(entry), range(4))
-            path.write_bytes(flax.serialization.to_bytes(saved))
+        freeze(entry)

@@ -44,10 +44,10 @@ def _pairs(actual, expected):
         yield np.asarray(a), np.asarray(b)
 
 
-def assert_close(actual, expected, tol=2e-5, atol=None):
+def assert_close(actual, expected, tol=2e-5, atol=None, equal_nan=False):
     for a, b in _pairs(actual, expected):
         a, b = a.astype(np.float64), b.astype(np.float64)
-        np.testing.assert_allclose(a, b, rtol=tol, atol=tol if atol is None else atol)
+        np.testing.assert_allclose(a, b, tol, tol if atol is None else atol, equal_nan)
 
 
 def assert_identical(actual, expected):

@@ -99,10 +99,7 @@ def test_a_schedule_follows_the_global_step(entry):
     tx = entry.make(lambda step: jnp.where(step < 3, 0.02, 0.005))
     params, _ = entry.train(tx, map(batch, range(4)))
     slower = entry.jitted(entry.make(0.005))
-    if entry.name in ("dpsgd", "sparse_adamw"):  # optax adds a counter for a schedule
-        assert_close(entry.train(tx)[0], entry.baseline()[0])
-    else:
-        assert_close(params, slower(*entry.baseline(), *batch(3))[0])
+    assert_close(params, slower(*entry.baseline(), *batch(3))[0])
 
 
 @law("chain")
@@ -186,7 +183,12 @@ def test_types_are_stable_under_donation(entry):
 @law("half")
 def test_bfloat16_weights(entry):
     params, state = check_stable(entry, jnp.bfloat16)
-    assert all(jnp.isfinite(x).all() for x in params)
+    start, exact = entry.params(dtype=jnp.bfloat16), entry.baseline()[0]
+    for ours, first, theirs, its_first in zip(
+        params, start, exact, entry.params(), strict=True
+    ):
+        moved, expected = np.float32(ours) - np.float32(first), theirs - its_first
+        assert np.linalg.norm(moved - expected) < 0.3 * np.linalg.norm(expected)
     if entry.name != "sparse_adamw":  # Its state is exactly optax's.
         assert all(x.dtype.itemsize >= 4 for x in jax.tree.leaves(state))
 

@@ -58,7 +58,9 @@ def test_heter_ps(name):
         stats = jpd.feature_stats(state)
         actual = *table, *stats[:3], state.weight.g2sum, state.embedding.g2sum
         keys = "w", "mf_w", "show", "click", "slot", "g2sum", "mf_g2sum"
-        assert_close(actual, [r[f"out_{key}"][t] for key in keys])
+        assert_close(
+            actual, [r[f"out_{key}"][t] for key in keys], equal_nan="nan" in name
+        )
         np.testing.assert_array_equal(stats.has_embedding, r["out_mf_size"][t] > 0)
 
 

@@ -20,7 +20,8 @@ def test_rule(name):
         grads = jpd.SparseRows(ids, r["in_grad"][t], len(w))
         w, state = jit_apply(tx, grads, state, w, grad_divisor=r["in_scale"][t])
         assert_close(w, r["out_w"][t])
-        assert_close(paddle_state(state, r, "hp_", len(w)), r["out_state"][t])
+        stored = paddle_state(state, r, "hp_", len(w))
+        assert_close(stored, r["out_state"][t], equal_nan="nan" in name)
 
 
 @pytest.mark.parametrize("name", recordings("ftrl_*"))

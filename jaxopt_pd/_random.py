@@ -7,12 +7,16 @@ checkpoint format can hold.
 import enum
 import functools
 import math
+import statistics
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import ndtri
+from numpy.polynomial import Chebyshev, Polynomial
 
 _ROTATIONS = (17, 29, 16, 24), (13, 15, 26, 6)
 
@@ -26,6 +30,8 @@ class Stream(enum.IntEnum):
     READ = 4
     RELEASE = 5
     VECTORS = 6
+    REKEY = 7
+    SHARDS = 8
 
 
 def check_key(key: Any) -> jax.Array:
@@ -77,6 +83,13 @@ def derive(key: Any, stream: Stream, counter: Any = 0, index: int = 0) -> jax.Ar
     return jnp.stack(threefry(key, stream << 24 | index, counter))
 
 
+def for_shard(key: jax.Array, axes: Collection[Hashable]) -> jax.Array:
+    """Another key on each device along these axes of `shard_map`."""
+    if not axes:
+        return key
+    return derive(key, Stream.SHARDS, lax.axis_index(tuple(sorted(axes, key=str))))
+
+
 def _positions(like: Any, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """The row and the column of each element. `ids` names the leading axes' rows."""
     shape, sharding = jnp.shape(like), jax.typeof(like).sharding
@@ -93,16 +106,52 @@ def _positions(like: Any, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     return jnp.expand_dims(ids, range(ids.ndim, len(shape))), column
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
-def uniform(key: Any, row: Any, column: Any, dtype: Any = jnp.float32) -> jax.Array:
+@jax.jit
+def uniform(key: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
     """Strictly between -1 and 1."""
-    words = threefry(key, row, column)
-    high, low = ((word >> 9).astype(jnp.int32).astype(dtype) for word in words)
-    fraction = (low + 0.5) * 2.0**-23 if dtype == jnp.float64 else 0.5
-    return (high + fraction) * 2.0**-22 - 1
+    word, _ = threefry(key, row, column)
+    return ((word >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
 
 
+def _quantile_polynomial() -> Polynomial:
+    """`z / (1 - p)` where `P(|Z| > z) = p`, in `(9 - log(p * (2 - p))) ** -0.5`.
+
+    That variable makes one polynomial good to 4e-7 for all `p` above 2**-64.
+    """
+
+    def ratio(variable: float) -> float:
+        product = math.exp(9 - variable**-2)
+        inside = math.sqrt(1 - product)
+        return -statistics.NormalDist().inv_cdf(product / (1 + inside) / 2) / inside
+
+    domain = 53**-0.5, 1 / 3
+    series = Chebyshev.interpolate(np.vectorize(ratio), 16, domain)
+    return series.convert(domain, Polynomial)
+
+
+_QUANTILE = _quantile_polynomial()
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def normal_of(high: jax.Array, low: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A sign, and the quantile of a 62-bit chance, which reaches 9.08 deviations.
+
+    Where draws end, an update beyond their end would prove that an example was there.
+    """
+    top, rest = ((word >> 1).astype(jnp.int32).astype(dtype) for word in (high, low))
+    chance = (top + (rest + 0.5) * 2.0**-31) * 2.0**-31
+    if dtype == jnp.float64:
+        size = -ndtri(chance / 2)
+    else:  # ndtri makes the whole draw 1.4 times as slow.
+        offset, scale = map(float, _QUANTILE.mapparms())
+        t = offset + scale * lax.rsqrt(9 - jnp.log(chance * (2 - chance)))
+        terms = _QUANTILE.coef[::-1].tolist()
+        size = (1 - chance) * functools.reduce(lambda a, b: a * t + b, terms)
+    return jnp.where(high & 1, size, -size)
+
+
+@jax.jit
 def normal(key: Any, like: Any, ids: jax.Array | None = None) -> jax.Array:
     """In the shape of `like`, and at least float32: a bfloat16 draw has 128 values."""
-    dtype = jnp.float64 if jnp.result_type(like) == jnp.float64 else jnp.float32
-    return math.sqrt(2) * lax.erf_inv(uniform(key, *_positions(like, ids), dtype))
+    dtype = np.dtype("f8" if jnp.result_type(like) == jnp.float64 else "f4")
+    return normal_of(*threefry(key, *_positions(like, ids)), dtype)

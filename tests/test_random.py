@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from jaxopt_pd import _random
-from tests.helpers import assert_identical
+from tests.helpers import assert_close, assert_identical
 
 KEY = np.uint32([1, 2])
 
@@ -44,3 +44,14 @@ def test_derived_keys_differ_from_each_other_and_from_jaxs():
     ]
     keys += list(jax.random.split(KEY, 100))
     assert len(np.unique(keys, axis=0)) == len(keys)
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [("f4", 1e-6), ("f8", 1e-13)])
+def test_each_chance_gives_its_quantile_out_to_nine_deviations(dtype, tol):
+    bits = np.append(np.uint64(2 ** np.linspace(0, 61.999, 5000)), np.uint64(0))
+    high, low = np.uint32(bits >> 31 << 1), np.uint32(bits % 2**31 << 1)
+    with jax.enable_x64(dtype == "f8"):
+        draws = [_random.normal_of(high | s, low, np.dtype(dtype)) for s in (1, 0)]
+    expected = stats.norm.isf((bits + 0.5) / 2**63)
+    assert expected.max() > 9
+    assert_close(draws, [expected, -expected], tol)

@@ -75,6 +75,13 @@ def _of_rows(leaf: ExampleRows) -> Measured:
     )
 
 
+def _gram_error(terms: jax.Array, squares: jax.Array) -> jax.Array:
+    """A dot product of n numbers errs by at most n roundings of `|x| * |y|`."""
+    roundings = (terms.shape[-1] + 4) * jnp.finfo(terms.dtype).eps / 2
+    norms = jnp.sqrt(squares)
+    return roundings * norms[:, :, None] * norms[:, None]
+
+
 def _of_factors(leaf: ExampleFactors) -> Measured:
     # Term by term: a huge input may meet a tiny gradient, and the reverse.
     left_scale, left, left_square = _split(leaf.left, kept=2)
@@ -87,11 +94,15 @@ def _of_factors(leaf: ExampleFactors) -> Measured:
         square = (share**2 * left_square * right_square)[:, 0]
     else:
         grams = [_einsum("bti,bui->btu", x, x) for x in (left, right)]
-        products = share[:, :, None] * share[:, None] * grams[0] * grams[1]
-        # Terms may cancel, and leave a sum that is all rounding error. The margin
-        # covers that, and is a few parts in a million if they do not.
-        margin = 32 * info.eps * abs(products).sum(axis=(1, 2))
-        square = jnp.maximum(products.sum(axis=(1, 2)), 0) + margin
+        pairs = share[:, :, None] * share[:, None]
+        # Terms may cancel, and leave a sum that is all rounding error. The margin is
+        # a bound on that error, in whatever order the products were added.
+        errors = _gram_error(left, left_square), _gram_error(right, right_square)
+        margin = errors[0] * (abs(grams[1]) + errors[1]) + errors[1] * abs(grams[0])
+        products = grams[0] * grams[1]
+        margin += (8 + share.shape[1]) * info.eps * abs(products)
+        square = jnp.maximum((pairs * products).sum(axis=2).sum(axis=1), 0)
+        square += (pairs * margin).sum(axis=(1, 2))
 
     def weighted_sum(weight: jax.Array) -> jax.Array:
         counted = weight != 0

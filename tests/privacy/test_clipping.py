@@ -202,3 +202,33 @@ def test_bad_calls():
             clipped(batch_grad(call)(params, IDS[0]), params, 1.0)
     with pytest.raises(ValueError, match="per-example"):
         clipped(jnp.ones((3, 3)), jnp.ones((3, 3)), 1.0)
+
+
+@pytest.mark.parametrize("width", [64, 4096, 32_768])
+@pytest.mark.parametrize("side", ["inputs", "outputs"])
+def test_wide_terms_that_cancel_stay_within_the_clip(width, side):
+    def loss(w, a, b):
+        if side == "inputs":
+            return 1e3 * (a @ w - b @ w).sum()
+        return 1e3 * (jnp.ones(8) @ w.T @ a - jnp.ones(8) @ w.T @ b)
+
+    @jax.jit
+    def total(a, b):
+        w = jnp.zeros((width, 8))
+        return clipped(jpd.per_example_grad(loss)(w, a, b, mask=None), w, 1.0)
+
+    rng = np.random.default_rng(0)
+    for gap in np.repeat([1e-4, 3e-4, 1e-3, 3e-3, 1e-2], 8):
+        a = np.float32(rng.uniform(0.5, 1) + 1e-5 * rng.normal(size=(1, width)))
+        a[0, 0] = 1
+        b = np.float32(a * (1 + gap * rng.uniform(0.5, 1)))
+        b[0, 0] = 1
+        assert np.linalg.norm(np.float64(total(a, b))) <= 1 + 1e-4
+    assert np.linalg.norm(np.float64(total(a, -b))) > 0.998
+
+
+@pytest.mark.parametrize("shape", [(2**22,), (2**11, 2**11)])
+def test_a_long_constant_gradient_stays_within_the_clip(shape):
+    grads = jnp.full((1, *shape), 0.7).at[(0,) * (len(shape) + 1)].set(1.0)
+    total = jax.jit(clipped, static_argnums=2)(grads, jnp.zeros(shape), 1.0)
+    assert_close(np.linalg.norm(np.float64(total).ravel()), 1.0)

@@ -1,7 +1,10 @@
 """Argument checks. A message names the argument, the value and the fix."""
 
+import inspect
 import math
 import numbers
+import traceback
+import warnings
 from typing import Any
 
 import jax
@@ -16,6 +19,15 @@ MAX_ROWS = 2**31 - 2
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def warn(message: str) -> None:
+    """Warns at the user's own line, past the frames of the libraries between."""
+    libraries = {"jaxopt_pd", "jax", "optax", "flax", "equinox", "contextlib"}
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    packages = (f.f_globals.get("__name__", "").partition(".")[0] for f in frames)
+    level = next((n for n, name in enumerate(packages, 1) if name not in libraries), 1)
+    warnings.warn(message, stacklevel=level)
 
 
 def number(

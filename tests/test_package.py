@@ -6,11 +6,12 @@ import pytest
 import jaxopt_pd as jpd
 
 PACKAGE = pathlib.Path(jpd.__file__).parent
-SHARED = {"_checks", "_random", "_sparse"}
+SHARED = {"_borrowed", "_checks", "_random", "_sparse"}
 MAY_IMPORT = {
     "_checks": set(),
     "_random": set(),
-    "_sparse": {"_checks"},
+    "_borrowed": set(),
+    "_sparse": {"_borrowed", "_checks"},
     "_rules": SHARED,
     "_renorm": SHARED,
     "_ctr": SHARED | {"_rules"},

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 from jax import lax
 
+from jaxopt_pd._borrowed import varying_axes
 from jaxopt_pd._sparse.opaque import Opaque
 from jaxopt_pd._sparse.rows import SparseRows, ids_to_write
 
@@ -17,10 +18,14 @@ class Joinable(Protocol):
     def _join_devices(self, axis_name: Hashable) -> Any: ...
 
 
-def varying_axes(*types: Any) -> frozenset[Hashable]:
-    """The `shard_map` axes over which any of these abstract values differs."""
-    each = (getattr(t, "manual_axis_type", None) for t in types)
-    return frozenset().union(*(axes.varying for axes in each if axes is not None))
+def axes_of(tree: Any) -> frozenset[Hashable]:
+    """The `shard_map` axes over which any array in `tree` differs."""
+    return varying_axes(*map(jax.typeof, jax.tree.leaves(tree)))
+
+
+def is_tracked(axis: Hashable) -> bool:
+    """Whether types tell what differs along `axis`. Under `pmap` they do not."""
+    return bool(axes_of(lax.axis_index(axis)))
 
 
 def vary(x: Any, axes: frozenset[Hashable]) -> Any:

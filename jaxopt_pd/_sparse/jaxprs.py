@@ -1,4 +1,4 @@
-"""The one file that reads jaxprs.
+"""Reading the jaxpr of a loss.
 
 `survey` follows each parameter through a traced function and lists its uses. `run`
 evaluates the function again with a tap on the chosen uses.
@@ -6,7 +6,7 @@ evaluates the function again with a tap on the chosen uses.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from jaxopt_pd._sparse.reads import Lookup, Product, Record
 
 # The position of an equation: its index, and that of the body, at each level.
 Path = tuple[int, ...]
+Body = core.Jaxpr | core.ClosedJaxpr
 Fetch = Callable[[jax.Array, jax.Array], jax.Array]
 
 _INLINED = ("jit", "closed_call")
@@ -114,9 +115,11 @@ def _as_product(eqn: core.JaxprEqn, view: View, side: int) -> Product | None:
     )
 
 
-def _open(body: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+def open_body(body: Body) -> tuple[core.Jaxpr, Sequence[Any]]:
     """A jaxpr and its constants, whether or not it is closed."""
-    return getattr(body, "jaxpr", body), getattr(body, "consts", ())
+    if isinstance(body, core.ClosedJaxpr):
+        return body.jaxpr, body.consts
+    return body, ()
 
 
 def _bodies(eqn: core.JaxprEqn) -> Sequence[Any]:
@@ -139,7 +142,7 @@ def _scan_sizes(eqn: core.JaxprEqn) -> tuple[int, int]:
         pairs = zip(outer, inner, strict=True)
         return sum(a.aval.shape == b.aval.shape for a, b in pairs)
 
-    body, _ = _open(eqn.params["jaxpr"])
+    body, _ = open_body(eqn.params["jaxpr"])
     carries = unsliced(eqn.outvars, body.outvars)
     return unsliced(eqn.invars, body.invars) - carries, carries
 
@@ -154,7 +157,7 @@ def survey(traced: Any) -> list[Use]:
     def walk(
         body: Any, inputs: Sequence[View | None], at: Path, loops: tuple[int, ...]
     ) -> list[View | None]:
-        jaxpr, _ = _open(body)
+        jaxpr, _ = open_body(body)
         env: dict[Any, View | None] = dict(zip(jaxpr.invars, inputs, strict=True))
 
         def views_of(atoms: Sequence[Any]) -> list[View | None]:
@@ -214,7 +217,7 @@ def run(
     at: Path = (),
 ) -> Outcome:
     """Evaluates `body`. An input that is a `View` needs a tap on each of its reads."""
-    jaxpr, constants = _open(body)
+    jaxpr, constants = open_body(body)
     env: dict[Any, Any] = dict(zip(jaxpr.constvars, constants, strict=True))
     env.update(zip(jaxpr.invars, inputs, strict=True))
     records: dict[Path, Record] = {}
@@ -323,14 +326,3 @@ def _call(
         )
 
     return enter(operands, taps)
-
-
-def literals(traced: Any) -> Iterator[float]:
-    """The floating-point constants written into a jaxpr and those that it calls."""
-    for eqn in _open(traced)[0].eqns:
-        for atom in eqn.invars:
-            if isinstance(atom, core.Literal) and not np.ndim(atom.val):
-                if jnp.issubdtype(_struct(atom.aval).dtype, jnp.floating):
-                    yield float(atom.val)
-        for body in core.jaxprs_in_params(eqn.params):
-            yield from literals(body)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd._sparse import indexing
 
@@ -19,6 +20,32 @@ def shape_of(x: Any) -> jax.ShapeDtypeStruct:
 def with_rows(x: Any, count: int) -> jax.ShapeDtypeStruct:
     x = shape_of(x)
     return jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype)
+
+
+_REINIT = "Call tx.init(params), or restore the state that was saved with these params."
+
+
+def check_same_leaves(state: Any, expected: Any) -> None:
+    """Compares names alone, since a checkpoint may restore a tuple as a list."""
+    given, wanted = (
+        [keystr(path, simple=True, separator=".") for path, _ in named]
+        for named in map(jax.tree.leaves_with_path, (state, expected))
+    )
+    if given != wanted:
+        extra = [name for name in given if name not in wanted]
+        lacking = [name for name in wanted if name not in given]
+        raise ValueError(
+            f"state was made for other params, or by another optimizer: it has"
+            f" {extra or given}, where these params need {lacking or wanted}. {_REINIT}"
+        )
+
+
+def check_shape(path: KeyPath, given: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if given != wanted:
+        raise ValueError(
+            f"state{keystr(path)} has shape {given}, where these params need {wanted}."
+            f" {_REINIT}"
+        )
 
 
 def row_owners(
@@ -38,13 +65,9 @@ def row_owners(
         jax.tree.map(lambda x, count=count: with_rows(x, count), table)
         for table, count in zip(tables, counts, strict=True)
     ]
-    probed = jax.tree.leaves(jax.eval_shape(init, tree.unflatten(resized)))
-    named = jax.tree.leaves_with_path(state)
-    if len(probed) != len(named):
-        raise ValueError(
-            f"state must come from this optimizer's init on these params, which gives"
-            f" {len(probed)} arrays, got {len(named)}."
-        )
+    probed = jax.eval_shape(init, tree.unflatten(resized))
+    check_same_leaves(state, probed)
+    probed, named = jax.tree.leaves(probed), jax.tree.leaves_with_path(state)
 
     def owner(path: Any, leaf: Any, probe: tuple[int, ...]) -> int | None:
         shape = shape_of(leaf).shape
@@ -57,11 +80,14 @@ def row_owners(
                 == shape_of(jax.tree.leaves(tables[index])[0]).shape[:1] + probe[1:]
             ):
                 return index
+        fresh = dict(
+            jax.tree.leaves_with_path(jax.eval_shape(init, tree.unflatten(tables)))
+        )
+        check_shape(path, shape, fresh[path].shape if path in fresh else shape)
         raise ValueError(
-            f"state{jax.tree_util.keystr(path)}, of shape {shape}, is not laid out by"
-            " the rows of params. If it came from init on these params, the"
-            " transformation cannot run on some rows alone: give it dense gradients,"
-            " outside sparse(...)."
+            f"state{keystr(path)}, of shape {shape}, is not laid out by the rows of"
+            " params, so the transformation cannot run on some rows alone. Give it"
+            " dense gradients, outside sparse(...)."
         )
 
     return [

@@ -1,6 +1,5 @@
 """A loss, traced once and differentiated by taps in place of chosen leaves."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,9 +40,11 @@ class TappedLoss:
 
         # Under shard_map JAX would sum, over devices, the gradient of a leaf that they
         # share. For taps, which belong to different rows on each, that is meaningless.
-        of_data = [*map(jax.typeof, self._traced.consts), self._traced.out_avals[0]]
-        data_axes = devices.varying_axes(*of_data)
-        self._axes = data_axes - devices.varying_axes(*self._traced.in_avals)
+        # Along an axis that splits the params, one loss is that of one model.
+        split_axes = devices.axes_of(self._leaves)
+        data_axes = devices.axes_of(self._traced.consts) - split_axes
+        data_axes |= devices.varying_axes(self._traced.out_avals[0])
+        self._axes = data_axes - split_axes
         if data_axes:
             self._leaves = [devices.vary(leaf, data_axes) for leaf in self._leaves]
             self._trace()
@@ -89,11 +90,10 @@ class TappedLoss:
         """For a leaf that gets a dense gradient although it is looked up."""
         shape = self._leaves[leaf].shape
         if self.lookups(leaf) and rows.is_large(shape):
-            warnings.warn(
+            _checks.warn(
                 f"params{name}, of shape {shape}, is looked up but also read whole by"
                 f" {self.whole_reads(leaf)}, so its gradient is dense and a step costs"
-                " the whole table. Apply that use to the rows that were looked up.",
-                stacklevel=2,
+                " the whole table. Apply that use to the rows that were looked up."
             )
 
     def _zero_tap(self, use: jaxprs.Use) -> jax.Array:

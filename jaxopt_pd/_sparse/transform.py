@@ -1,5 +1,6 @@
 """Running a transformation on the touched rows."""
 
+import contextvars
 import functools
 from typing import Any, NamedTuple
 
@@ -24,6 +25,11 @@ class BlockInfo(NamedTuple):
     divisor: jax.Array | None
 
 
+_ENCLOSING: contextvars.ContextVar[dict[str, BlockInfo] | None] = (
+    contextvars.ContextVar("blocks", default=None)
+)
+
+
 def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Runs an optax transformation on the rows that a gradient touches.
 
@@ -34,9 +40,11 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
     only when a row is touched. Counters, such as that of `optax.adam`, stay global.
 
     Args:
-        tx: An element-wise, row-wise or norm-based transformation or chain. One that
-            would be wrong on some rows alone is refused: `MultiSteps`, `apply_every`,
-            schedule-free, Adafactor, L-BFGS, means over rows, noise and privacy.
+        tx: A transformation or chain that is element-wise, row-wise or based on norms
+            of the gradient. One that would be wrong on some rows alone is refused:
+            `MultiSteps`, schedule-free, Adafactor, GaLore, SAM, line searches, means
+            over rows, noise and privacy. One that takes a norm of the params, as `lamb`
+            does, takes it over the touched rows, and warns.
 
     Returns:
         A transformation whose state is exactly that of `tx`, and whose updates have the
@@ -76,7 +84,7 @@ def on_rows(tx: Any, *, row_local: bool) -> optax.GradientTransformationExtraArg
     ) -> tuple[optax.Updates, optax.OptState]:
         named, tree = jax.tree.flatten_with_path(updates, is_leaf=is_opaque)
         tables = [None] * len(named) if params is None else tree.flatten_up_to(params)
-        parts, infos = [], {}
+        parts, infos, blocks = [], {}, blocks or _ENCLOSING.get()
         for (path, gradient), table in zip(named, tables, strict=True):
             if isinstance(gradient, Opaque) and not isinstance(gradient, SparseRows):
                 raise TypeError(f"grads{keystr(path)} is {type(gradient)}.")
@@ -105,7 +113,7 @@ def on_rows(tx: Any, *, row_local: bool) -> optax.GradientTransformationExtraArg
         def run(grads: Any, state: Any, rows: Any, infos: Any) -> tuple[Any, Any]:
             rows = rows and tree.unflatten(rows)
             grads, state = tree.unflatten(grads), state_tree.unflatten(state)
-            return tx.update(grads, state, rows, blocks=infos, **extra_args)
+            return _call(tx, infos, grads, state, rows, **extra_args)
 
         inputs = (
             [block.gradient for block in parts],
@@ -117,9 +125,13 @@ def on_rows(tx: Any, *, row_local: bool) -> optax.GradientTransformationExtraArg
             infos,
         )
         if not row_local:
-            refusals.check_ignores_row_count(
-                lambda count: jax.make_jaxpr(run)(*_resized(inputs, owners, count))
-            )
+            traces = [
+                jax.make_jaxpr(run)(*_resized(inputs, owners, count))
+                for count in refusals.PROBED_ROWS
+            ]
+            labels = refusals.GRADIENT, refusals.STORED, refusals.STORED, frozenset()
+            labels = jax.tree.leaves(jax.tree.broadcast(labels, inputs))
+            refusals.check_update(traces, labels, len(parts))
         steps, new_state = run(*inputs)
         new_state = state_tree.unflatten(
             new if i is None else parts[i].scatter(old, new)
@@ -131,6 +143,29 @@ def on_rows(tx: Any, *, row_local: bool) -> optax.GradientTransformationExtraArg
         return tree.unflatten(steps), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _call(
+    tx: optax.GradientTransformationExtraArgs,
+    infos: dict[str, BlockInfo],
+    *args: Any,
+    **extra_args: Any,
+) -> tuple[optax.Updates, optax.OptState]:
+    """Tells our transformations inside `tx` of the blocks.
+
+    An argument is the way that passes through `jit`, but some transformations take no
+    keyword that they do not know.
+    """
+    try:
+        return tx.update(*args, blocks=infos, **extra_args)
+    except TypeError as error:
+        if "'blocks'" not in str(error):
+            raise
+    token = _ENCLOSING.set(infos)
+    try:
+        return tx.update(*args, **extra_args)
+    finally:
+        _ENCLOSING.reset(token)
 
 
 def _resized(inputs: tuple[Any, ...], owners: list[int | None], count: int) -> Any:

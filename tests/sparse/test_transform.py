@@ -1,7 +1,10 @@
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import optax.experimental
 import pytest
 
 import jaxopt_pd as jpd
@@ -13,11 +16,26 @@ GRADS = jpd.SparseRows([5, 9, 5, -1], jax.random.normal(KEY, (4, 3)), 200)
 LISTED = np.array([5, 9])
 
 
+class Keyed(NamedTuple):
+    key: jax.Array
+
+
+def with_key(function):
+    return optax.GradientTransformation(
+        lambda _: Keyed(jax.random.PRNGKey(0)),
+        lambda g, state, _: (function(g, state.key), state),
+    )
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "tx",
     [
+        with_key(lambda g, key: 2 * g),
+        with_key(lambda g, key: g * jax.random.bernoulli(key, 1.0, g.shape)),
+        with_key(lambda g, key: jnp.floor(g + jax.random.uniform(key, g.shape) / 1e6)),
+        optax.chain(optax.add_decayed_weights(0.1), optax.clip_by_global_norm(0.5)),
         optax.adamw(0.1),
-        optax.lamb(0.1),
         optax.adagrad(0.1),
         optax.rmsprop(0.1, momentum=0.9),
         optax.chain(optax.trace(0.9), optax.clip_by_global_norm(0.5)),
@@ -93,6 +111,14 @@ def test_norms_and_collectives_do_not_count_ids():
         (optax.adafactor(0.1), "mixes rows"),
         (optax.lbfgs(), "mixes rows"),
         (optax.sm3(0.1), "mixes rows"),
+        (optax.contrib.galore(0.1, rank=2), "mixes rows"),
+        (optax.stateless(lambda g, _: jnp.linalg.qr(g)[0]), "mixes rows"),
+        (optax.experimental.aggregating.accumulate_avg_updates(2), "several steps"),
+        (optax.contrib.mechanize(optax.sgd(1.0)), "did not touch"),
+        (optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1)), "evaluates the loss"),
+        (optax.scale_by_backtracking_linesearch(3), "evaluates the loss"),
+        (optax.scale_by_zoom_linesearch(3), "evaluates the loss"),
+        (with_key(lambda g, key: g + jax.random.normal(key, g.shape)), "noise"),
         (optax.flatten(optax.adam(0.1)), "not laid out"),
         (optax.clip_by_block_rms(1.0), "averages over rows"),
         (optax.add_noise(1.0, 0.5, KEY), "noise"),
@@ -112,3 +138,44 @@ def test_gradients_or_state_of_another_table_are_refused():
         tx.update(GRADS, tx.init(TABLE[:50]), TABLE[:50])
     with pytest.raises(ValueError, match="g2sum"):
         tx.update(GRADS, tx.init(TABLE[:50]), TABLE)
+    with pytest.raises(ValueError, match=r"\(50,\).*\(200,\)"):
+        tx.update(GRADS, tx.init(TABLE[:50]))
+
+
+@pytest.mark.parametrize("tx", [jpd.rowwise_adagrad(), jpd.sparse(optax.adam(0.1))])
+def test_state_of_params_with_other_names_is_refused(tx):
+    state = tx.init({"a": TABLE, "c": TABLE})
+    with pytest.raises(ValueError, match=r"has \[.*\.c'.*need \[.*\.b'"):
+        tx.update({"a": GRADS, "b": GRADS}, state, {"a": TABLE, "b": TABLE})
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.lamb(0.1),
+        optax.lars(0.1),
+        optax.fromage(0.1),
+        optax.adaptive_grad_clip(0.01),
+        optax.apply_if_finite(optax.scale_by_param_block_norm(), 1),
+        optax.contrib.dog(),
+        optax.contrib.prodigy(),
+    ],
+)
+def test_a_norm_of_the_params_is_over_the_touched_rows_and_warns(tx):
+    with pytest.warns(UserWarning, match="over the touched rows") as caught:
+        ours = apply(jpd.sparse(tx), GRADS, jpd.sparse(tx).init(TABLE), TABLE)[0]
+    assert "tests" in caught[0].filename
+    rows = TABLE[LISTED]
+    assert_close(
+        ours[LISTED], apply(tx, GRADS.to_dense()[LISTED], tx.init(rows), rows)[0]
+    )
+
+
+def test_a_transformation_gets_only_the_keywords_that_it_takes():
+    def update(grads, state, params=None, *, factor):
+        return factor * grads, state
+
+    strict = optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    tx = jpd.sparse(optax.chain(strict, jpd.ftrl(0.1)))
+    params, _ = apply(tx, GRADS, tx.init(TABLE), TABLE, factor=0.0)
+    assert_identical(params, TABLE.at[LISTED].set(0))

@@ -1,0 +1,43 @@
+"""Every name of JAX or optax that we use and that is not public.
+
+None is read with a default, so one that is gone raises, and turns no check off.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from types import CodeType, FrameType
+
+import jax.core
+import optax
+
+
+def _code(function: Callable[..., object]) -> CodeType:
+    return function.__code__
+
+
+_CHAINS = _code(optax.chain(optax.identity()).update), _code(optax.named_chain().update)
+
+
+def varying_axes(*types: jax.core.AbstractValue) -> frozenset[Hashable]:
+    """The `shard_map` axes over which any of these types of arrays differs."""
+    arrays = (t for t in types if isinstance(t, jax.core.ShapedArray))
+    return frozenset().union(*(t.manual_axis_type.varying for t in arrays))
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+# optax tells a transformation nothing of what surrounds it; only the stack does.
+def is_called_by(wrapper: optax.GradientTransformation | optax.MultiSteps) -> bool:
+    """Whether an `init` or `update` like that of `wrapper` is running."""
+    codes = _code(wrapper.init), _code(wrapper.update)
+    return any(frame.f_code in codes for frame in _callers())
+
+
+def is_later_in_a_chain() -> bool:
+    """Whether a chain whose `update` is running has already run a transformation."""
+    return any(f.f_code in _CHAINS and f.f_locals["new_state"] for f in _callers())

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxopt_pd._ctr.table import FeatureTable, Impressions
 from jaxopt_pd._sparse import compensated, indexing, merge
@@ -84,7 +85,12 @@ def record(
 
 
 def age(
-    ledger: Ledger, coefficients: jax.Array, decay: Any, threshold: Any, max_unseen: Any
+    ledger: Ledger,
+    is_broken: jax.Array,
+    coefficients: jax.Array,
+    decay: ArrayLike,
+    threshold: ArrayLike,
+    max_unseen: ArrayLike,
 ) -> tuple[Ledger, jax.Array]:
     """Decays every row. Returns the new ledger, and which rows it evicted."""
     tags = Tags.unpack(ledger.tags)
@@ -92,6 +98,7 @@ def age(
     present = present.astype(jnp.int32)
     counts = ledger.counts * jnp.asarray(decay, jnp.float32)
     evicted = (score(counts, coefficients) < threshold) | (tags.unseen >= max_unseen)
+    evicted |= is_broken
     kept = (~evicted).astype(jnp.int32)
     tags = Tags(
         slot=tags.slot * kept,

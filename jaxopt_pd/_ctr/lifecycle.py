@@ -78,8 +78,9 @@ def shrink(
     """Decays the counts and evicts stale rows. It costs the whole table.
 
     An evicted row is as if never seen: its weights are zero and all its optimizer state
-    is fresh. If it earns a vector again, that is a new draw. Each call also ages the
-    rows, which Paddle does in its daily save.
+    is fresh. If it earns a vector again, that is a new draw. A row whose weights or
+    state are not finite is evicted too. Each call also ages the rows, which Paddle does
+    in its daily save.
 
     Args:
         tx: The whole optimizer: `ctr_optimizer`, or a chain or partition that holds it.
@@ -101,16 +102,23 @@ def shrink(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _shrink(init: Any, params: Any, state: Any, settings: Any) -> tuple[Any, Any]:
+    named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
+    leaves, state_tree = jax.tree.flatten(state)
+    owners = layout.row_owners(init, tree, [table for _, table in named], state)
+    by_row = {path: jax.tree.leaves(table) for path, table in named}
+    for leaf, i in zip(leaves, owners, strict=True):
+        if i is not None:
+            by_row[named[i][0]].append(leaf)
+
     ledgers, evicted = {}, {}
     for ctr in _ctr_states(state):
         for path, ledger in jax.tree.leaves_with_path(ctr.ledgers, is_leaf=_is_ledger):
-            aged = counts.age(ledger, ctr.coefficients, *settings)
+            each = (indexing.any_in_row(~jnp.isfinite(x)) for x in by_row[path])
+            is_broken = functools.reduce(jnp.logical_or, each)
+            aged = counts.age(ledger, is_broken, ctr.coefficients, *settings)
             ledgers[path], evicted[path] = aged
 
-    named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
     gone = [evicted.get(path) for path, _ in named]
-    if sum(rows is not None for rows in gone) != len(evicted):
-        raise ValueError("params must hold the FeatureTables that state was made for.")
     tables = [
         table
         if rows is None
@@ -118,9 +126,6 @@ def _shrink(init: Any, params: Any, state: Any, settings: Any) -> tuple[Any, Any
         for (_, table), rows in zip(named, gone, strict=True)
     ]
     params = tree.unflatten(tables)
-
-    leaves, state_tree = jax.tree.flatten(state)
-    owners = layout.row_owners(init, tree, tables, state)
     state = state_tree.unflatten(
         old if i is None or gone[i] is None else indexing.keep(gone[i], fresh, old)
         for old, fresh, i in zip(

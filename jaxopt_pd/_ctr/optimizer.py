@@ -136,6 +136,7 @@ def table_optimizer(
     ) -> tuple[optax.Updates, CtrState]:
         _checks.params(params, "The show/click table")
         paths, tables, tree = _tables(params)
+        _check_ledgers(state, tree, tables)
         grads, ledgers = tree.flatten_up_to(updates), tree.flatten_up_to(state.ledgers)
         batches = [_seen_by(impressions, path, len(tables)) for path in paths]
         if scale_by_show:
@@ -179,6 +180,15 @@ def table_optimizer(
         return ledger, step + SparseRows(admitted.ids, first, num_rows)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _check_ledgers(state: CtrState, tree: Any, tables: list[FeatureTable]) -> None:
+    given = {"ledgers": state.ledgers}
+    fresh = [jax.eval_shape(counts.Ledger.empty, table) for table in tables]
+    layout.check_same_leaves(given, {"ledgers": tree.unflatten(fresh)})
+    pairs = zip(jax.tree.leaves_with_path(given), jax.tree.leaves(fresh), strict=True)
+    for (path, leaf), wanted in pairs:
+        layout.check_shape(path, leaf.shape, wanted.shape)
 
 
 def _draws(key: jax.Array, path: Any, rows: counts.Admitted, dim: int) -> jax.Array:

@@ -43,6 +43,8 @@ class Impressions:
     """The features that a batch showed, and which of them were clicked. A pytree.
 
     Every field is stored in the shape of `ids`. Ids outside the table count nothing.
+    Nor does a count that is infinite or, under `jit`, where it cannot be refused,
+    negative or NaN.
 
     Args:
         ids: Rows of the table, such as `(batch, fields)`.
@@ -71,6 +73,7 @@ class Impressions:
             if not _checks.is_traced(value) and value.size:
                 with jax.ensure_compile_time_eval():
                     _checks.number(f"Each of {name}", value.min(), at_least=0)
+            value = jnp.where((value >= 0) & (value < jnp.inf), value, 0)
             return _per_id(name, indexing.spread(value, ids), ids, "per example")
 
         self.clicks = counts("clicks", clicks)

@@ -143,3 +143,48 @@ def test_bad_calls():
         jpd.shrink(EAGER, table, state, decay=2.0)
     with pytest.raises(ValueError, match="ctr_optimizer"):
         jpd.feature_stats(jpd.sparse_sgd().init(table))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -5.0])
+@pytest.mark.parametrize("field", ["clicks", "shows"])
+def test_a_bad_count_counts_nothing(field, bad):
+    tx = jpd.ctr_optimizer(KEY, threshold=2.0, scale_by_show=True)
+
+    @jax.jit
+    def step(count):
+        return show(tx, [3], **{"clicks": 1.0, "shows": 1.0, field: count})
+
+    assert_identical(step(bad), step(0.0))
+    carry = show(tx, [3, 3], step(bad))
+    assert jpd.feature_stats(carry[1]).has_embedding[3]
+
+
+@pytest.mark.parametrize("part", ["weight", "embedding", "counts"])
+def test_shrink_resets_a_row_that_is_not_finite(part):
+    table, state = show(EAGER, [1, 2], clicks=9, shows=9)
+    if part == "counts":  # as in a checkpoint from before bad counts were dropped
+        counts = state.ledgers.counts.at[1, 1].set(np.nan)
+        state = state._replace(ledgers=state.ledgers._replace(counts=counts))
+    else:
+        grads = grads_of([1])
+        grads = grads._replace(**{part: getattr(grads, part) * np.nan})
+        seen = jpd.Impressions([1], 1)
+        table, state = jit_apply(EAGER, grads, state, table, impressions=seen)
+    table, state = jpd.shrink(EAGER, table, state)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves((table, state)))
+    assert jpd.feature_stats(state).has_embedding[1:3].tolist() == [False, True]
+    assert_close(show(EAGER, [1], (table, state))[0].weight[1], -0.05)
+
+
+def test_state_of_other_tables_is_refused():
+    tx = jpd.ctr_optimizer(KEY, weight=jpd.sparse_sgd(), embedding=jpd.sparse_sgd())
+    table = jpd.FeatureTable.zeros(ROWS, DIM)
+    state = tx.init(jpd.FeatureTable.zeros(10, DIM))
+    with pytest.raises(ValueError, match=r"\(10, 4\).*\(500, 4\)"):
+        show(tx, [1], (table, state))
+    with pytest.raises(ValueError, match=r"\(10, 4\).*\(500, 4\)"):
+        jpd.shrink(tx, table, state)
+    with pytest.raises(ValueError, match=r"\.c\..*\.b\."):
+        seen = jpd.Impressions([1], 1)
+        state = tx.init({"c": table})
+        apply(tx, {"b": grads_of([1])}, state, {"b": table}, impressions=seen)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
@@ -14,13 +15,13 @@ from jaxopt_pd._sparse import devices, indexing
 from jaxopt_pd._sparse.opaque import Opaque, is_opaque
 from jaxopt_pd._sparse.rows import SparseRows
 from jaxopt_pd.privacy import _norms
-from jaxopt_pd.privacy._forms import ExampleRows, Reads
+from jaxopt_pd.privacy._forms import ExampleArray, ExampleRows, Reads
 
 
 @dataclasses.dataclass(repr=False, eq=False)
 class ClippedSum(
     Opaque,
-    static=("tree", "l2_norm_clip"),
+    static=("tree", "l2_norm_clip", "is_masked"),
     advice="add pieces with +, and give their sum to jaxopt_pd.privatize, dpsgd or"
     " lazy_dpsgd, which add the noise",
 ):
@@ -30,6 +31,7 @@ class ClippedSum(
     reads: list[Reads | None]
     tree: Any
     l2_norm_clip: float | None
+    is_masked: bool
 
     def __add__(self, other: Any) -> "ClippedSum":
         if isinstance(other, int) and other == 0:  # how the built-in sum starts
@@ -41,7 +43,8 @@ class ClippedSum(
         other.check_clip(self.l2_norm_clip)
         reads = jax.tree.map(lambda *xs: jnp.concatenate(xs), self.reads, other.reads)
         sums = [a + b for a, b in zip(self.sums, other.sums, strict=True)]
-        return dataclasses.replace(self, sums=sums, reads=reads)
+        is_masked = self.is_masked and other.is_masked
+        return dataclasses.replace(self, sums=sums, reads=reads, is_masked=is_masked)
 
     __radd__ = __add__
 
@@ -52,13 +55,30 @@ class ClippedSum(
                 f" piece was clipped, got {l2_norm_clip}. Use one value throughout."
             )
 
+    def check_is_final(
+        self, mask: ArrayLike | None, split_axes: frozenset[Hashable]
+    ) -> None:
+        """Refuses what an update asks for, but only the clip could have done."""
+        if mask is not None and not self.is_masked:
+            raise ValueError(
+                "mask came too late: padding is already in the clipped sum. Give each"
+                " piece's mask to per_example_grad or to privacy.clipped_sum."
+            )
+        if split_axes:
+            raise ValueError(
+                f"params are split along {set(split_axes)}, and privacy.clipped_sum"
+                " clips each shard apart. Give update the per-example gradients."
+            )
+
     def psum(self, axis_name: Hashable) -> "ClippedSum":
         sums = [devices.psum(x, axis_name) for x in self.sums]
         reads = jax.tree.map(lambda x: devices.all_gather(x, axis_name), self.reads)
         return dataclasses.replace(self, sums=sums, reads=reads)
 
 
-def clipped_sum(grads: Any, l2_norm_clip: float) -> ClippedSum:
+def clipped_sum(
+    grads: Any, l2_norm_clip: float, *, mask: ArrayLike | None = None
+) -> ClippedSum:
     """Clips and sums one piece of a batch that is too large for memory.
 
     Add the pieces with `+`, and give the total to the private optimizer in place of the
@@ -72,6 +92,7 @@ def clipped_sum(grads: Any, l2_norm_clip: float) -> ClippedSum:
     Args:
         grads: Per-example gradients, as `privatize` takes them.
         l2_norm_clip: The optimizer's clip, as a constant. Another value is refused.
+        mask: False for padding, unless `per_example_grad` has had the mask.
 
     Returns:
         A pytree that can be added to others, inside or outside `jit`.
@@ -86,29 +107,63 @@ def clipped_sum(grads: Any, l2_norm_clip: float) -> ClippedSum:
     if _checks.is_traced(l2_norm_clip):
         raise TypeError("l2_norm_clip must be a Python number here, got a tracer.")
     _checks.number("l2_norm_clip", l2_norm_clip, above=0)
-    total = clip_and_sum(grads, l2_norm_clip)
+    total = clip_and_sum(grads, l2_norm_clip, mask)
     return dataclasses.replace(total, l2_norm_clip=float(l2_norm_clip))
 
 
-def clip_and_sum(grads: Any, l2_norm_clip: ArrayLike) -> ClippedSum:
-    leaves, tree = jax.tree.flatten(grads, is_leaf=is_opaque)
+def is_form(node: object) -> bool:
+    return is_opaque(node) or isinstance(node, ExampleArray)
+
+
+def clip_and_sum(
+    grads: Any,
+    l2_norm_clip: ArrayLike,
+    mask: ArrayLike | None,
+    split_axes: frozenset[Hashable] = frozenset(),
+) -> ClippedSum:
+    """Along `split_axes`, each device holds a part of every example's gradient."""
+    leaves, tree = jax.tree.flatten(grads, is_leaf=is_form)
+    is_masked = mask is not None or all(getattr(x, "is_masked", False) for x in leaves)
     leaves = [_per_example(leaf) for leaf in leaves]
     shapes = [leaf.shape for leaf in leaves]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
         raise not_per_example(f"leaves of shapes {shapes}")
 
+    def over_shards(reduce: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+        axes = devices.axes_of(x) & split_axes
+        return reduce(x, tuple(axes)) if axes else x
+
     parts = [_norms.measure(leaf) for leaf in leaves]
     dtype = functools.reduce(jnp.promote_types, (part.scale.dtype for part in parts))
-    scales = jnp.stack([part.scale.astype(dtype) for part in parts])
-    squares = jnp.stack([part.square.astype(dtype) for part in parts])
+    scales = [part.scale.astype(dtype) for part in parts]
     # The norm is largest * root. It is never formed, since it may overflow.
-    largest = scales.max(axis=0)
-    shares = scales / largest[None]
-    root = jnp.sqrt((shares**2 * squares).sum(axis=0))
+    largest = over_shards(lax.pmax, functools.reduce(jnp.maximum, scales))
+    shares = [scale / largest for scale in scales]
+    root = jnp.sqrt(
+        sum(
+            over_shards(lax.psum, share**2 * part.square.astype(dtype))
+            for share, part in zip(shares, parts, strict=True)
+        )
+    )
     allowed = jnp.minimum(largest, jnp.asarray(l2_norm_clip, dtype) / root)
-    weights = jnp.where(jnp.isfinite(root)[None], shares * allowed[None], 0)
-    sums = [part.weighted_sum(w) for part, w in zip(parts, weights, strict=True)]
-    return ClippedSum(sums, [_flat_reads(leaf) for leaf in leaves], tree, None)
+    counts = jnp.isfinite(root)
+    if mask is not None:
+        counts &= checked_mask(mask, len(root))
+    sums = [
+        part.weighted_sum(jnp.where(counts, share * allowed, 0))
+        for share, part in zip(shares, parts, strict=True)
+    ]
+    return ClippedSum(sums, list(map(_flat_reads, leaves)), tree, None, is_masked)
+
+
+def checked_mask(mask: ArrayLike, examples: int) -> jax.Array:
+    mask = jnp.asarray(mask)
+    if mask.dtype != bool or mask.shape != (examples,):
+        raise ValueError(
+            f"mask must be None or one boolean per example, shape {(examples,)}, got"
+            f" {mask.dtype} of shape {mask.shape}."
+        )
+    return mask
 
 
 def not_per_example(found: str) -> ValueError:
@@ -123,11 +178,13 @@ def _per_example(leaf: Any) -> Any:
         if leaf.ids.ndim != 2:
             raise not_per_example("the SparseRows of a batch")
         return ExampleRows(leaf.ids, leaf.values, leaf.num_rows)
+    if isinstance(leaf, ExampleArray):
+        return leaf.intact_array()
     return leaf if is_opaque(leaf) else jnp.asarray(leaf)
 
 
 def _flat_reads(leaf: Any) -> Reads | None:
     def flat(x: jax.Array) -> jax.Array:
-        return indexing.replicated(jax.lax.collapse(x, 0, 2))
+        return indexing.replicated(lax.collapse(x, 0, 2))
 
     return jax.tree.map(flat, getattr(leaf, "reads", None))

@@ -1,20 +1,26 @@
 """A table with a ledger of the noise that its rows are owed."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.tree_util import keystr
+from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks, _random
-from jaxopt_pd._sparse import indexing
+from jaxopt_pd._sparse import devices, indexing
 from jaxopt_pd._sparse.opaque import Advising
 
-# One float32 normal has 2**23 values. A row noised by a single draw could be told from
-# one noised by several, which would show that it was never read.
+# One float32 normal takes few enough values that a row noised by a single draw could be
+# told from one noised by several, which would show that it was never read.
 _RELEASE_DRAWS = 4
+# Noise is stored once its deviation is this many times the spacing of a row's floats.
+# Rounding then changes its variance by less than 1 part in 3,000.
+_LEAST_PAYMENT = 16
 
 
 class _Fields(NamedTuple):
@@ -60,13 +66,39 @@ def checked(table: DeferredTable) -> DeferredTable:
             "A deferred table was scaled or cast, which spoils its ledger of noise."
             " Only the updates of lazy_dpsgd may change it; call privacy.release first."
         )
+    if len(table.paid) != len(table.unpaid):
+        raise ValueError(
+            f"A deferred table has {len(table.unpaid)} rows, but a ledger of noise for"
+            f" {len(table.paid)}. To resize a table, release it and defer it again."
+        )
     return table
+
+
+def split_axes(table: DeferredTable) -> frozenset[Hashable]:
+    """The `shard_map` axes along which devices hold other rows, but the same key."""
+    return devices.axes_of(table.unpaid) - devices.axes_of(table.key)
+
+
+def _key(table: DeferredTable, stream: _random.Stream, index: int = 0) -> jax.Array:
+    key = _random.derive(table.key, stream, table.draws, index)
+    return _random.for_shard(key, split_axes(table))
+
+
+def _debt(table: DeferredTable, paid: jax.Array) -> jax.Array:
+    """The variance that has built up since `paid`."""
+    return (table.variance[0] - paid[..., 0]) + (table.variance[1] - paid[..., 1])
+
+
+def is_due(table: DeferredTable, paid: jax.Array, rows: jax.Array) -> jax.Array:
+    """Which `rows` are owed enough noise that rounding will not lose it."""
+    largest = abs(rows).max(tuple(range(1, rows.ndim)), initial=0)
+    least = _LEAST_PAYMENT * jnp.finfo(rows.dtype).eps * largest
+    return _debt(table, paid) >= least**2
 
 
 def _owed(table: DeferredTable, paid: jax.Array, noise: jax.Array) -> jax.Array:
     """Scales standard `noise` to the variance that has built up since `paid`."""
-    variance = (table.variance[0] - paid[..., 0]) + (table.variance[1] - paid[..., 1])
-    deviation = jnp.sqrt(jnp.maximum(variance, 0)).astype(noise.dtype)
+    deviation = jnp.sqrt(jnp.maximum(_debt(table, paid), 0)).astype(noise.dtype)
     return indexing.spread(deviation, noise) * noise
 
 
@@ -74,18 +106,42 @@ def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
     """Rows with the noise that they are owed. Within a step, an id has one value."""
     table = jax.tree.map(lambda x: indexing.on_mesh_of(unpaid, x), table)
     rows = indexing.take(unpaid, ids, mode="clip")
-    key = _random.derive(table.key, _random.Stream.READ, table.draws)
-    noise = _random.normal(key, rows, ids)
+    noise = _random.normal(_key(table, _random.Stream.READ), rows, ids)
     owed = _owed(table, indexing.take(table.paid, ids, mode="clip"), noise)
     # XLA would draw again for each use of the rows, but it does not repeat a division.
     return rows + owed / jnp.where(jnp.isnan(rows), rows, 1)
+
+
+def warn_if_noise_is_lost(
+    path: jax.tree_util.KeyPath, table: DeferredTable, deviation: ArrayLike, what: str
+) -> None:
+    """Only outside `jit`, where the numbers are known."""
+    if not isinstance(table.unpaid, jax.Array | np.ndarray):
+        return
+    rows = jnp.asarray(table.unpaid)
+    spacing = _largest(rows) * jnp.finfo(rows.dtype).eps
+    if _checks.is_traced(spacing) or _checks.is_traced(deviation):
+        return
+    if 0 < (deviation := float(np.asarray(deviation))) < spacing:
+        _checks.warn(
+            f"The floats of params{keystr(path)} are up to {spacing:.1e} apart, and the"
+            f" noise that {what} has a deviation of only {deviation:.1e}, too little to"
+            " hide how steps are rounded. Raise the learning rate, keep the table in"
+            " float64, or use dpsgd."
+        )
+
+
+@jax.jit
+def _largest(rows: jax.Array) -> jax.Array:
+    return abs(rows).max(initial=0)
 
 
 def defer(params: optax.Params, tables: Any, key: chex.PRNGKey) -> optax.Params:
     """Prepares tables for `lazy_dpsgd`. Call it before `tx.init`.
 
     Each chosen leaf becomes an object that holds its rows and a ledger of the noise
-    that they are owed. Only `per_example_grad` can read it; other uses raise an error.
+    that they are owed. `per_example_grad` can read it, and use as an array raises an
+    error. `jax.tree.leaves` still reaches its rows.
 
     Guarantee:
         None for the result, or for any later params or checkpoint of the run: they hold
@@ -152,9 +208,16 @@ def release(params: optax.Params) -> tuple[optax.Params, optax.Params]:
         `(model, params)`: plain arrays in buffers of their own, and deferred params
         that are owed nothing.
     """
-    params = jax.tree.map(
-        lambda x: _pay(checked(x)) if is_deferred(x) else x, params, is_leaf=is_deferred
-    )
+
+    def pay(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        if not is_deferred(leaf):
+            return leaf
+        warn_if_noise_is_lost(
+            path, checked(leaf), leaf.variance[0] ** 0.5, "it is owed"
+        )
+        return _pay(leaf)
+
+    params = jax.tree.map_with_path(pay, params, is_leaf=is_deferred)
     model = jax.tree.map(
         lambda x: jnp.copy(x.unpaid if is_deferred(x) else x),
         params,
@@ -166,10 +229,7 @@ def release(params: optax.Params) -> tuple[optax.Params, optax.Params]:
 @jax.jit
 def _pay(table: DeferredTable) -> DeferredTable:
     draws = [
-        _random.normal(
-            _random.derive(table.key, _random.Stream.RELEASE, table.draws, index),
-            table.unpaid,
-        )
+        _random.normal(_key(table, _random.Stream.RELEASE, index), table.unpaid)
         for index in range(_RELEASE_DRAWS)
     ]
     noise = sum(draws[1:], draws[0]) / _RELEASE_DRAWS**0.5

@@ -1,19 +1,21 @@
 """DP-SGD: the clipped sum, with noise."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks, _random
 from jaxopt_pd._sparse import devices, indexing, layout
 from jaxopt_pd._sparse.opaque import is_opaque
-from jaxopt_pd.privacy import _clipping, _deferred
+from jaxopt_pd._sparse.rows import SparseRows
+from jaxopt_pd.privacy import _clipping, _conditions, _deferred
 from jaxopt_pd.privacy._clipping import ClippedSum
 
 
@@ -31,6 +33,7 @@ class Mechanism:
     key: jax.Array
     expected_batch_size: ArrayLike
     axis_name: Hashable | None
+    public: Collection[str]
 
     def __post_init__(self) -> None:
         _random.check_key(self.key)
@@ -38,40 +41,53 @@ class Mechanism:
         _checks.number("l2_norm_clip", self.l2_norm_clip, above=0)
         _checks.number("noise_multiplier", self.noise_multiplier, at_least=0)
         _checks.number("expected_batch_size", self.expected_batch_size, above=0)
+        _conditions.check_public(self.public)
+
+    @property
+    def batch_axes(self) -> frozenset[Hashable]:
+        name = () if self.axis_name is None else self.axis_name
+        return frozenset(name if isinstance(name, tuple | list) else [name])
+
+    def split_axes(self, params: optax.Params) -> frozenset[Hashable]:
+        """The `shard_map` axes along which each device holds a part of `params`."""
+        return devices.axes_of(params) - self.batch_axes
 
     def init(self, params: optax.Params) -> PrivateState:
-        leaves = jax.tree.leaves(
-            params, is_leaf=lambda x: isinstance(x, optax.MaskedNode)
-        )
-        if any(isinstance(leaf, optax.MaskedNode) for leaf in leaves):
-            raise ValueError(
-                "A private optimizer must see all params, got some of them, as under"
-                " optax.partition or optax.masked: each group would be clipped apart."
-                " Use optax.chain(privatize(...), optax.partition(...))."
-            )
+        _conditions.check_wrappers()
+        _conditions.check_all_params(params)
         return PrivateState(_random.key_data(self.key), jnp.zeros((), jnp.int32))
 
-    def clipped_sum(self, grads: Any, params: Any) -> tuple[ClippedSum, list[Any]]:
+    def clipped_sum(
+        self, grads: Any, params: Any, mask: ArrayLike | None
+    ) -> tuple[ClippedSum, list[Any]]:
         """The sum over all devices, and the leaf of params for each of its leaves."""
         _checks.params(params, "A private optimizer")
+        _conditions.check_wrappers()
+        _conditions.warn_of_untyped_axes(self.batch_axes)
         tables, tree = jax.tree.flatten(params, is_leaf=_deferred.is_deferred)
         shapes = [
             jnp.shape(x.unpaid if _deferred.is_deferred(x) else x) for x in tables
         ]
+        leaves = jax.tree.leaves(grads, is_leaf=_clipping.is_form)
+        arrays = [x for x in leaves if not is_opaque(x)]
+        if not any(map(_clipping.is_form, leaves)):
+            _conditions.warn_if_not_first()
+        split_axes = self.split_axes(params)
         if isinstance(grads, ClippedSum):
             grads.check_clip(self.l2_norm_clip)
+            grads.check_is_final(mask, split_axes)
             total = grads
         else:
-            total = _clipping.clip_and_sum(grads, self.l2_norm_clip)
+            total = _clipping.clip_and_sum(grads, self.l2_norm_clip, mask, split_axes)
         if total.tree != tree or [x.shape for x in total.sums] != shapes:
-            given = [jnp.shape(x) for x in jax.tree.leaves(grads) if not is_opaque(x)]
+            given = [np.shape(x) for x in arrays]
             raise _clipping.not_per_example(f"shapes {given} for params of {shapes}")
         if self.axis_name is None:
             return total, tables
 
-        axes = devices.varying_axes(jax.typeof(jax.lax.axis_index(self.axis_name)))
-        types = [jax.typeof(getattr(x, "values", x)) for x in total.sums]
-        if any(t.size and not axes <= devices.varying_axes(t) for t in types):
+        axes = devices.axes_of(jax.lax.axis_index(self.axis_name))
+        sums = [x.values if isinstance(x, SparseRows) else x for x in total.sums]
+        if any(x.size and not axes <= devices.axes_of(x) for x in sums):
             raise ValueError(
                 f"grads are the same along {self.axis_name!r}: the batch is not split"
                 " over it, or shard_map has summed the examples of different devices"
@@ -91,7 +107,7 @@ class Mechanism:
     def noisy_mean(self, state: Any, index: int, total: Any, param: Any) -> jax.Array:
         """The private gradient of leaf `index`."""
         key = _random.derive(state.key, _random.Stream.NOISE, state.count, index)
-        noise = _random.normal(key, param)
+        noise = _random.normal(_random.for_shard(key, self.split_axes(param)), param)
         return self.mean(self.deviation(noise.dtype) * noise + total)
 
 
@@ -107,6 +123,7 @@ def privatize(
     *,
     expected_batch_size: ArrayLike,
     axis_name: Hashable | None = None,
+    public: Collection[str] = (),
 ) -> optax.GradientTransformationExtraArgs:
     """Turns per-example gradients into one private gradient. It goes first in a chain.
 
@@ -115,15 +132,16 @@ def privatize(
     The norm covers the whole tree, and an example that is not finite counts as zero.
     The noise is independent in every coordinate, with deviation
     `noise_multiplier * l2_norm_clip`. `update` needs params, and takes the output of
-    `per_example_grad`, of `vmap(grad)` or of `privacy.clipped_sum`.
+    `per_example_grad`, of `vmap(grad)` or of `privacy.clipped_sum`. With `vmap(grad)`,
+    give it the batch's mask: `update(grads, state, params, mask=mask)`.
 
     Guarantee:
         On Poisson batches, all updates together have the (epsilon, delta) that
         `privacy.epsilon` gives, for adding or removing one example: one entry of the
-        batch, not one person. It is void if the key is known or used for another run.
-        The state holds the key, so checkpoints are secret. JAX's generator is not
-        cryptographic, and floating-point noise is not hardened against attacks on its
-        last bits.
+        batch, not one person. It is void if the key is known, or if noise repeats: after
+        a second `init`, or in two runs from one checkpoint. The state holds the key, so
+        checkpoints are secret. JAX's generator is not cryptographic, and floating-point
+        noise is not hardened against attacks on its last bits.
 
     Args:
         l2_norm_clip: The largest norm of one example's gradient.
@@ -133,6 +151,9 @@ def privatize(
         expected_batch_size: The divisor, over all devices. Never the realized size.
         axis_name: The axis of `pmap` or `shard_map`. The sum is taken over it, and
             noise is added once, after that.
+        public: The extra arguments of `update`, such as `"impressions"`, that come
+            from public data alone. They reach later transformations without noise, so
+            others are refused.
 
     Returns:
         A transformation whose updates are dense, and at least float32.
@@ -141,13 +162,24 @@ def privatize(
         Abadi et al., Deep Learning with Differential Privacy, 2016.
     """
     mechanism = Mechanism(
-        l2_norm_clip, noise_multiplier, key, expected_batch_size, axis_name
+        l2_norm_clip, noise_multiplier, key, expected_batch_size, axis_name, public
     )
+    return _privatize(mechanism, is_last=False)
 
+
+def _privatize(
+    mechanism: Mechanism, *, is_last: bool
+) -> optax.GradientTransformationExtraArgs:
     def update(
-        updates: Any, state: Any, params: Any = None, **_: Any
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        **extra_args: object,
     ) -> tuple[optax.Updates, PrivateState]:
-        total, leaves = mechanism.clipped_sum(updates, params)
+        _conditions.check_extra_args(extra_args, mechanism.public, is_last=is_last)
+        total, leaves = mechanism.clipped_sum(updates, params, mask)
         if any(map(_deferred.is_deferred, leaves)):
             raise ValueError(
                 "params hold a deferred table, which only lazy_dpsgd can train. Call"
@@ -171,6 +203,7 @@ def dpsgd(
     expected_batch_size: ArrayLike,
     momentum: float | None = None,
     axis_name: Hashable | None = None,
+    public: Collection[str] = (),
 ) -> optax.GradientTransformationExtraArgs:
     """Differentially private SGD: `privatize`, then `optax.sgd`.
 
@@ -186,6 +219,7 @@ def dpsgd(
         expected_batch_size: As for `privatize`.
         momentum: The decay of the momentum, or None for none.
         axis_name: As for `privatize`.
+        public: As for `privatize`.
 
     Returns:
         A transformation that takes per-example gradients.
@@ -193,13 +227,10 @@ def dpsgd(
     _checks.rate(learning_rate)
     if momentum is not None:
         _checks.number("momentum", momentum, at_least=0, below=1)
-    private = privatize(
-        l2_norm_clip,
-        noise_multiplier,
-        key,
-        expected_batch_size=expected_batch_size,
-        axis_name=axis_name,
+    mechanism = Mechanism(
+        l2_norm_clip, noise_multiplier, key, expected_batch_size, axis_name, public
     )
+    private = _privatize(mechanism, is_last=True)
     descent = optax.sgd(learning_rate, momentum)
 
     @jax.jit

@@ -1,9 +1,11 @@
 """Small exact forms of per-example gradients. Every array leads with the examples."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from jaxopt_pd._sparse.opaque import Opaque
 
@@ -22,13 +24,14 @@ class Reads(NamedTuple):
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class ExampleRows(Opaque, static=("num_rows",), advice=_ADVICE):
+class ExampleRows(Opaque, static=("num_rows", "is_masked"), advice=_ADVICE):
     """Example `b` adds `values[b, k]` to row `ids[b, k]`."""
 
     ids: jax.Array
     values: jax.Array
     num_rows: int
     reads: Reads | None = None
+    is_masked: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,12 +39,84 @@ class ExampleRows(Opaque, static=("num_rows",), advice=_ADVICE):
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class ExampleFactors(Opaque, advice=_ADVICE):
+class ExampleFactors(Opaque, static=("is_masked",), advice=_ADVICE):
     """The gradient of example `b` is `left[b].T @ right[b]`."""
 
     left: jax.Array
     right: jax.Array
+    is_masked: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.left.shape[0], self.left.shape[-1], self.right.shape[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Seal:
+    """The static part of an `ExampleArray`, and what it held when it was flattened."""
+
+    is_masked: bool
+    is_intact: bool
+    held: tuple[int, object, object] | None = dataclasses.field(compare=False)
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(eq=False)
+class ExampleArray:
+    """A whole gradient for each example, which reads as that array.
+
+    A guard would stop every `jax.tree.map`, also one that only logs. So this notes
+    instead that a map has replaced its array, and the clip then refuses it.
+    """
+
+    array: jax.Array
+    is_masked: bool = False
+    is_intact: bool = True
+
+    def tree_flatten(self) -> tuple[tuple[jax.Array], _Seal]:
+        held = None
+        if isinstance(self.array, jax.Array):
+            held = id(self.array), self.array.shape, get_opaque_trace_state()
+        return (self.array,), _Seal(self.is_masked, self.is_intact, held)
+
+    @classmethod
+    def tree_unflatten(cls, seal: _Seal, leaves: tuple[Any]) -> Any:
+        (array,), is_intact = leaves, seal.is_intact
+        if seal.held is not None and isinstance(leaves[0], jax.Array | np.ndarray):
+            identity, shape, trace = seal.held
+            # Going into or out of jit replaces the array too, but in another trace.
+            if id(array) != identity and trace == get_opaque_trace_state():
+                if array.shape != shape or not isinstance(array, jax.Array):
+                    return array  # such as a mean or a norm, or a copy on the host
+                is_intact = False
+        return cls(array, seal.is_masked, is_intact)
+
+    def intact_array(self) -> jax.Array:
+        if not self.is_intact:
+            raise TypeError(
+                f"grads were changed after per_example_grad, but {_ADVICE}. Move the"
+                " change into the loss of one example, or after privatize."
+            )
+        return self.array
+
+    def __jax_array__(self) -> jax.Array:
+        return self.array
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "array":
+            raise AttributeError(name)
+        return getattr(self.array, name)
+
+
+def _forward(name: str) -> None:
+    def method(self: ExampleArray, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(x.array if isinstance(x, ExampleArray) else x for x in args)
+        return getattr(self.array, name)(*args, **kwargs)
+
+    setattr(ExampleArray, name, method)
+
+
+_BINARY = "add sub mul truediv floordiv mod pow matmul".split()
+_OTHERS = "array getitem iter len neg pos abs eq ne lt le gt ge bool float".split()
+for _name in [*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHERS]:
+    _forward(f"__{_name}__")

@@ -1,7 +1,7 @@
 """DP-SGD with deferred noise."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import chex
@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks
-from jaxopt_pd._sparse import compensated, indexing
+from jaxopt_pd import _checks, _random
+from jaxopt_pd._sparse import compensated, indexing, merge
 from jaxopt_pd._sparse.opaque import Opaque
+from jaxopt_pd._sparse.rows import SparseRows
+from jaxopt_pd.privacy import _conditions, _deferred
 from jaxopt_pd.privacy._deferred import DeferredTable, is_deferred
 from jaxopt_pd.privacy._dpsgd import Mechanism, PrivateState, advance
 from jaxopt_pd.privacy._forms import Reads
@@ -25,15 +27,13 @@ class Overwrite(
     " rescaling would miss the noise that is still owed. Use jaxopt_pd.dpsgd, or"
     " privatize, for those",
 ):
-    """An update by which `table + update` overwrites some rows, then adds `step`."""
+    """An update by which `table + update` overwrites some rows."""
 
     numbers: jax.Array  # ids + 1, so that an update that optax has zeroed does nothing
     rows: jax.Array
-    step: tuple[jax.Array, jax.Array] | None = None  # ids and values
 
     def __radd__(self, table: jax.Array) -> jax.Array:
-        table = indexing.put(table, self.numbers - 1, self.rows)
-        return table if self.step is None else indexing.add(table, *self.step)
+        return indexing.put(table, self.numbers - 1, self.rows)
 
 
 def lazy_dpsgd(
@@ -44,6 +44,7 @@ def lazy_dpsgd(
     *,
     expected_batch_size: ArrayLike,
     axis_name: Hashable | None = None,
+    public: Collection[str] = (),
 ) -> optax.GradientTransformationExtraArgs:
     """`dpsgd` at the cost of the touched rows, for params from `privacy.defer`.
 
@@ -63,46 +64,82 @@ def lazy_dpsgd(
     """
     schedule = _checks.rate(learning_rate)
     mechanism = Mechanism(
-        l2_norm_clip, noise_multiplier, key, expected_batch_size, axis_name
+        l2_norm_clip, noise_multiplier, key, expected_batch_size, axis_name, public
     )
 
+    def deviation(lr: ArrayLike) -> jax.Array:
+        """Of the noise that one step adds to a weight."""
+        return jnp.float32(lr) * mechanism.mean(mechanism.deviation(jnp.float32))
+
+    def init(params: optax.Params) -> PrivateState:
+        for path, leaf in jax.tree.leaves_with_path(params, is_leaf=is_deferred):
+            if is_deferred(leaf) and not callable(learning_rate):
+                noise = deviation(learning_rate)
+                _deferred.warn_if_noise_is_lost(path, leaf, noise, "a step adds")
+        return mechanism.init(params)
+
     def step_table(
-        table: DeferredTable, total: Any, reads: Reads | None, lr: Any
-    ) -> Any:
+        table: DeferredTable,
+        total: SparseRows,
+        reads: Reads | None,
+        lr: ArrayLike,
+        key: jax.Array,
+    ) -> DeferredTable:
         if reads is None:
             raise ValueError(
                 "grads of a deferred table must come from per_example_grad on the"
                 " deferred params, which pays the noise of the rows that it reads."
             )
+        if _deferred.split_axes(table) & mechanism.batch_axes:
+            raise ValueError(
+                f"A deferred table is split along axis_name={axis_name!r}, which must"
+                " split the batch alone. Give the table a mesh axis of its own."
+            )
+        # An entry of the sum has the id of the same entry of the reads, or none. Rows
+        # are summed first, since one example's step alone may round to nothing.
+        owner = merge.owners(reads.ids, total.num_rows)
+        ids = merge.distinct(reads.ids, owner)
+        segments = jnp.where(indexing.replicated(total.ids) < 0, -1, owner)
+        sums = merge.total(total.values, segments, len(owner))
+        step = mechanism.mean(sums) * -jnp.asarray(lr, sums.dtype)
+
+        stored = indexing.take(table.unpaid, ids, mode="clip")
+        paid = indexing.take(table.paid, ids, mode="clip")
         # A read of older params must not undo what has been written since.
-        numbers = jnp.where(reads.draw == table.draws, reads.ids + 1, 0)
-        step = mechanism.mean(total) * -jnp.asarray(lr, total.dtype)
-        # Under remat, the way back reads the table too.
-        both_passes = reads.rows.sum() + indexing.replicated(step.values)[:1].sum()
-        numbers = indexing.after(jnp.isnan(both_passes), numbers)
-        paid = jnp.broadcast_to(table.variance, (len(numbers), 2))
-        deviation = jnp.float32(lr) * mechanism.mean(mechanism.deviation(jnp.float32))
+        pays = (reads.draw == table.draws) & _deferred.is_due(table, paid, stored)
+        rows = indexing.keep(pays, reads.rows, stored) + step
+        paid = indexing.keep(~pays, paid, table.variance[None])
+        # Both passes read the ledger, and `rows` come after both.
+        ids = indexing.after(jnp.isnan(rows.sum()), ids)
         high, low = table.variance
-        variance = jnp.stack(compensated.add(high, low, deviation**2))
+        variance = jnp.stack(compensated.add(high, low, deviation(lr) ** 2))
         return DeferredTable(
-            unpaid=Overwrite(numbers, reads.rows, (step.ids, step.values)),
-            paid=Overwrite(numbers, paid),
+            unpaid=Overwrite(ids + 1, rows),
+            paid=Overwrite(ids + 1, paid),
             variance=Overwrite(jnp.array([1, 2]), variance),
-            key=jnp.zeros_like(table.key),
+            # Added to the table's key, so that tables that had the same one part ways.
+            key=_random.for_shard(key, mechanism.split_axes(table.key)),
             draws=jnp.ones_like(table.draws),
         )
 
     def update(
-        updates: Any, state: Any, params: Any = None, **_: Any
+        updates: optax.Updates,
+        state: Any,
+        params: optax.Params | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        **extra_args: object,
     ) -> tuple[optax.Updates, PrivateState]:
-        total, leaves = mechanism.clipped_sum(updates, params)
+        _conditions.check_extra_args(extra_args, public, is_last=True)
+        total, leaves = mechanism.clipped_sum(updates, params, mask)
         lr, steps = schedule(state.count), []
         for i, leaf in enumerate(leaves):
             if is_deferred(leaf):
-                steps.append(step_table(leaf, total.sums[i], total.reads[i], lr))
+                key = _random.derive(state.key, _random.Stream.REKEY, state.count, i)
+                steps.append(step_table(leaf, total.sums[i], total.reads[i], lr, key))
             else:
                 mean = mechanism.noisy_mean(state, i, total.sums[i], leaf)
                 steps.append(-jnp.asarray(lr, mean.dtype) * mean)
         return total.tree.unflatten(steps), advance(state)
 
-    return optax.GradientTransformationExtraArgs(mechanism.init, update)
+    return optax.GradientTransformationExtraArgs(init, update)

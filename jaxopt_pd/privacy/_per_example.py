@@ -14,8 +14,8 @@ from jaxopt_pd._sparse import indexing
 from jaxopt_pd._sparse.grad import as_rows, refuse_wide_integers
 from jaxopt_pd._sparse.reads import Lookup, Product
 from jaxopt_pd._sparse.tapped import Tap, TappedLoss
-from jaxopt_pd.privacy import _deferred
-from jaxopt_pd.privacy._forms import ExampleFactors, ExampleRows, Reads
+from jaxopt_pd.privacy import _clipping, _deferred
+from jaxopt_pd.privacy._forms import ExampleArray, ExampleFactors, ExampleRows, Reads
 
 
 def per_example_grad(
@@ -24,8 +24,9 @@ def per_example_grad(
     """The gradient of each example, without a table or a matrix for each.
 
     Every leaf comes in its smallest exact form: rows for a table, the two factors for a
-    matrix product, and otherwise an array that leads with the examples. The result is
-    for `privatize`, `dpsgd`, `lazy_dpsgd` or `privacy.clipped_sum`.
+    matrix product, and otherwise one that reads as an array, led by the examples. The
+    result goes unchanged to `privatize`, `dpsgd`, `lazy_dpsgd` or
+    `privacy.clipped_sum`.
 
     Guarantee:
         None by itself: gradients and `aux` are raw, and logging them is not private.
@@ -50,6 +51,7 @@ def per_example_grad(
 
     def wrapped(params: Any, /, *args: Any, mask: Any, **kwargs: Any) -> Any:
         _check_batch((args, kwargs), mask)
+        is_masked = mask is not None
         named, tree = jax.tree.flatten_with_path(params, is_leaf=_deferred.is_deferred)
         deferred = {
             i: _deferred.checked(leaf)
@@ -81,11 +83,13 @@ def per_example_grad(
                 if form is ExampleRows:
                     rows = as_rows(parts[i], leaves[i])
                     reads = _reads(parts[i], deferred[i]) if i in deferred else None
-                    parts[i] = form(rows.ids, real(rows.values), rows.num_rows, reads)
+                    values = real(rows.values)
+                    parts[i] = form(rows.ids, values, rows.num_rows, reads, is_masked)
                 elif form is ExampleFactors:
-                    parts[i] = form(*map(real, _factors(parts[i], leaves[i].shape)))
+                    left, right = map(real, _factors(parts[i], leaves[i].shape))
+                    parts[i] = form(left, right, is_masked)
                 else:
-                    parts[i] = real(parts[i])
+                    parts[i] = ExampleArray(real(parts[i]), is_masked)
             return parts, aux
 
         grads, aux = jax.vmap(one)(
@@ -106,12 +110,7 @@ def _check_batch(batch: Any, mask: Any) -> None:
         )
     refuse_wide_integers(batch)
     if mask is not None:
-        mask = jnp.asarray(mask)
-        if mask.dtype != bool or mask.shape not in leading:
-            raise ValueError(
-                f"mask must be None or one boolean per example, shape {leading.pop()},"
-                f" got {mask.dtype} of shape {mask.shape}."
-            )
+        _clipping.checked_mask(mask, shapes[0][0])
 
 
 def _choose_form(

@@ -213,3 +213,54 @@ def test_other_refusals():
         defer(params, True, KEY)
     with pytest.raises(ValueError, match="at least float32"):
         defer(jnp.zeros((5, 2), jnp.bfloat16), True, KEY)
+
+
+def test_tables_deferred_with_one_key_get_independent_noise():
+    params = [defer(jnp.zeros((2000, 4)), True, KEY) for _ in range(2)]
+    loss = lambda tables, ids: flat(tables[0], ids) + flat(tables[1], ids)
+    params = run(lazy(), loss, params, np.tile(np.arange(1000), (3, 1, 1)))[0]
+    first, second = (release(table)[0] for table in params)
+    for rows in (slice(1000), slice(1000, None)):
+        assert_normal((first - second)[rows], 6)
+
+
+def test_a_second_defer_with_the_old_key_repeats_no_noise():
+    model, state, ids = jnp.zeros((2000, 4)), None, np.zeros((2, 1, 1), int)
+    for _ in range(2):
+        params, state = run(lazy(), flat, defer(model, True, KEY), ids, state)
+        model = release(params)[0]
+    assert_normal(model, 4)
+
+
+def many(rate, noise, factory=jpd.lazy_dpsgd):
+    return factory(rate, 1.0, noise, KEY, expected_batch_size=65_536)
+
+
+def test_steps_that_round_away_alone_are_summed_first():
+    loss, ids = lambda table, i: table[i].sum() / 10, np.arange(8192)[None] % 4
+    table = jnp.full((100, 4), 1.5)
+    ours = release(run(many(0.01, 0.0), loss, defer(table, True, KEY), ids)[0])[0]
+    assert_close(ours[:4] - 1.5, np.full((4, 4), -0.01 * 0.1 / 32), 0, atol=1e-7)
+    assert_identical(ours, run(many(0.01, 0.0, jpd.dpsgd), loss, table, ids)[0])
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.005, 0.1])
+def test_noise_below_the_rounding_reaches_read_and_unread_rows_alike(rate):
+    steps, params = 20_000, defer(jnp.full((64, 128), 1.5), True, KEY)
+    ids = np.tile(np.arange(32), (steps, 1, 1))
+    model = release(run(many(lambda _: rate, 1.0), flat, params, ids)[0])[0]
+    for rows in (model[:32], model[32:]):
+        assert abs((rows - 1.5).std() / (rate / 65_536) / steps**0.5 - 1) < 0.04
+
+
+def test_noise_too_small_to_hide_the_rounding_warns():
+    tx, params = many(0.001, 1.0), defer(jnp.full((4, 2), 1.5), True, KEY)
+    with pytest.warns(UserWarning, match="noise that a step adds"):
+        params, _ = run(tx, flat, params, np.zeros((3, 1, 1), int))
+    with pytest.warns(UserWarning, match="noise that it is owed"):
+        release(params)
+
+
+def test_a_table_grown_past_its_ledger_is_refused():
+    with pytest.raises(ValueError, match="9 rows, but a ledger of noise for 5"):
+        release(defer(jnp.zeros(5), True, KEY)._replace(unpaid=jnp.zeros(9)))

@@ -1,0 +1,100 @@
+"""Ways to call a private optimizer that would void its guarantee."""
+
+from collections.abc import Collection, Hashable, Mapping
+
+import jax
+import optax
+
+from jaxopt_pd import _borrowed, _checks
+from jaxopt_pd._sparse import devices
+
+# The extra arguments of update that our transformations, and optax's, are known to use.
+_USED = (
+    "impressions",
+    "grad_divisor",
+    "value",
+    "grad",
+    "value_fn",
+    "grad_fn",
+    "obj_fn",
+)
+_WRAPPERS = {
+    "optax.apply_if_finite: whether it skips a step depends on one example, and no"
+    " noise hides that. Leave it out, since per-example gradients that are not finite"
+    " count as zero": optax.apply_if_finite(optax.identity(), 1),
+    "optax.MultiSteps: it would average the per-example gradients of different"
+    " examples. Add up pieces with privacy.clipped_sum": optax.MultiSteps(
+        optax.identity(), 2
+    ),
+}
+
+
+def check_wrappers() -> None:
+    for reason, wrapper in _WRAPPERS.items():
+        if _borrowed.is_called_by(wrapper):
+            raise ValueError(f"A private optimizer cannot run inside {reason}.")
+
+
+def check_all_params(params: optax.Params) -> None:
+    leaves = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+    if any(isinstance(leaf, optax.MaskedNode) for leaf in leaves):
+        raise ValueError(
+            "A private optimizer must see all params, got some of them, as under"
+            " optax.partition or optax.masked: each group would be clipped apart."
+            " Use optax.chain(privatize(...), optax.partition(...))."
+        )
+
+
+def warn_if_not_first() -> None:
+    """For plain arrays, which do not show whether anything has acted on them."""
+    if _borrowed.is_later_in_a_chain():
+        _checks.warn(
+            "A private optimizer is not first in its chain. If what comes before the"
+            " clip mixes examples, as clip_by_global_norm or momentum do, the guarantee"
+            " is void. Move it after privatize."
+        )
+
+
+def check_public(public: Collection[str]) -> None:
+    names = None if isinstance(public, str) else public
+    if not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
+        raise TypeError(
+            f'public must be a tuple of names, like ("impressions",), got {public!r}.'
+        )
+
+
+def check_extra_args(
+    extra_args: Mapping[str, object], public: Collection[str], *, is_last: bool
+) -> None:
+    """A chain hands these to every later transformation, around the noise.
+
+    A call is refused only if it is sure to leak. An optimizer that `is_last` in most
+    chains, an unknown name or a plain number may be harmless, so gets a warning.
+    """
+    for name, value in extra_args.items():
+        leaves = jax.tree.leaves(value)
+        has_data = not all(isinstance(x, int | float | str) for x in leaves)
+        if name in public or not (has_data or (leaves and name in _USED)):
+            continue
+        message = (
+            f"{name}= reaches later transformations without noise, which voids the"
+            " guarantee if it comes from the private data. Leave it out or, if it comes"
+            f' from public data alone, give the private optimizer public=("{name}",).'
+        )
+        if has_data and name in _USED and not is_last:
+            raise ValueError(message)
+        _checks.warn(message)
+
+
+def warn_of_untyped_axes(batch_axes: frozenset[Hashable]) -> None:
+    """Without `check_vma`, a shard of a table looks like a replica of it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    for axis in mesh.manual_axes:
+        if axis not in batch_axes and mesh.shape[axis] > 1:
+            if not devices.is_tracked(axis):
+                _checks.warn(
+                    f"Devices along {axis!r} clip apart and draw the same noise, which"
+                    " voids the guarantee unless they hold the same params and batch."
+                    " If the batch is split, give the private optimizer axis_name=. If"
+                    " params are, use jax.shard_map with check_vma=True."
+                )

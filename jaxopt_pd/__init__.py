@@ -4,6 +4,7 @@ from jaxopt_pd import paddle, privacy
 from jaxopt_pd._ctr.lifecycle import feature_stats, shrink
 from jaxopt_pd._ctr.optimizer import ctr_optimizer
 from jaxopt_pd._ctr.table import FeatureTable, Impressions
+from jaxopt_pd._ids.hashing import hash_ids
 from jaxopt_pd._renorm.function import renorm
 from jaxopt_pd._renorm.rows import renorm_rows
 from jaxopt_pd._rules.adagrad import (
@@ -17,7 +18,6 @@ from jaxopt_pd._rules.initial import uniform_rows
 from jaxopt_pd._rules.sgd import sparse_sgd
 from jaxopt_pd._sparse.devices import pmean
 from jaxopt_pd._sparse.grad import grad, value_and_grad
-from jaxopt_pd._sparse.hashing import hash_ids
 from jaxopt_pd._sparse.lookup import lookup
 from jaxopt_pd._sparse.rows import SparseRows
 from jaxopt_pd._sparse.transform import sparse

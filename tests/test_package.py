@@ -12,6 +12,7 @@ MAY_IMPORT = {
     "_random": set(),
     "_borrowed": set(),
     "_sparse": {"_borrowed", "_checks"},
+    "_ids": {"_checks"},
     "_rules": SHARED,
     "_renorm": SHARED,
     "_ctr": SHARED | {"_rules"},

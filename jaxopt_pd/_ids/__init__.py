@@ -1,0 +1,1 @@
+"""Feature values to rows, on the host."""

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs notebooks wheel bench bench-tiny
+.PHONY: demo test lint docs notebooks wheel bench bench-tiny porting
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m jaxopt_pd.demo $(ARGS)
@@ -34,6 +34,9 @@ bench: .venv-bench/installed
 
 bench-tiny: $(VENV)/installed-test
 	$(BIN)/python -m benchmarks tiny --rounds 1
+
+porting: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.porting
 
 $(VENV)/installed-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -15,17 +15,33 @@ def main() -> None:
     suites = cases.SUITES | {"tiny": cases.tiny}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}")
-    parser.add_argument("--rounds", type=int, default=race.ROUNDS)
+    parser.add_argument("--rounds", type=int, help="turns for each contender")
     parser.add_argument("--plot", type=pathlib.Path, help="a file for the rows suite")
+    parser.add_argument(
+        "--against",
+        type=pathlib.Path,
+        metavar="PATH",
+        help="another checkout, with whose jaxopt_pd our contenders also run",
+    )
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="the cases with TEXT in their title"
+    )
+    parser.add_argument("--no-peers", action="store_true", help="our contenders alone")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(suites):
         parser.error(f"suites must be among {list(suites)}, got {sorted(unknown)}")
+    if options.against and not (options.against / "jaxopt_pd").is_dir():
+        parser.error(f"--against must be a checkout, got {options.against}")
+    chosen = {
+        name: matches
+        for name in options.suites or cases.SUITES
+        if (matches := [case for case in suites[name]() if options.only in case.title])
+    }
+    if not chosen:
+        parser.error(f"no case has {options.only!r} in its title")
 
     # Several processes share one GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # glibc's own limits for reusing memory, which it otherwise reaches by chance.
-    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
-    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**26))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import jax
 
@@ -34,15 +50,15 @@ def main() -> None:
     print(", ".join(name for name in found if name.startswith(PACKAGES)))
     device = jax.devices()[0].device_kind
     print(f"{platform.machine()}, {os.cpu_count()} cores, JAX on {device}")
-    for name in options.suites or cases.SUITES:
+    for name, suite in chosen.items():
         print(f"\n## {name}\n\n{report.HEADER}")
-        # Outside glibc's first arena, renorm's 16 MB results fault afresh by chance.
-        os.environ["MALLOC_ARENA_MAX"] = "1" if name == "renorm" else "0"
         by_rows = {}
-        for case in suites[name]():
-            results = race.race(case.contenders, case.checked_steps, options.rounds)
+        for case in suite:
+            contenders = case.entrants(not options.no_peers, options.against)
+            rounds = options.rounds or case.rounds
+            results = race.race(contenders, case.checked_steps, rounds)
             print(report.lines(case.title, results), flush=True)
-            by_rows[next(iter(case.contenders.values()))[1].get("rows")] = results
+            by_rows[next(iter(contenders.values())).settings.get("rows")] = results
         if name == "rows" and options.plot:
             report.plot(by_rows, options.plot)
 

@@ -1,45 +1,108 @@
 """Who races whom. Within a case, times are divided by that of the first contender."""
 
+import pathlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from benchmarks.race import ROUNDS, Contender
+
 MILLION = 10**6
+OTHER = ", other checkout"
+ROWWISE = "FBGEMM row-wise AdaGrad"
+LIFTED = f"{ROWWISE}, penalty lifted"
 
 
 class Case(NamedTuple):
     title: str
-    contenders: dict[str, tuple[str, dict[str, Any]]]
+    contenders: dict[str, Contender]
     checked_steps: int = 0  # Steps after which the contenders' weights must agree.
+    rounds: int = ROUNDS
+
+    def entrants(self, peers: bool, other: pathlib.Path | None) -> dict[str, Contender]:
+        """The contenders, each of ours followed by its twin from `other`."""
+        chosen = {}
+        for name, contender in self.contenders.items():
+            if peers or not contender.is_peer:
+                chosen[name] = contender
+            if other and not contender.is_peer:
+                chosen[name + OTHER] = contender._replace(checkout=other.resolve())
+        return chosen
 
 
-def _table(rule: str, rows: int = MILLION, **settings: Any) -> tuple[str, Any]:
-    return "in_jax.table", {"rule": rule, "rows": rows, **settings}
+def _ours(function: str, **settings: Any) -> Contender:
+    return Contender(f"in_jax.{function}", settings)
 
 
-def _click(rule: str, rows: int, model: str = "click_model") -> tuple[str, Any]:
-    return f"in_jax.{model}", {"rule": rule, "rows": rows}
+def _peer(function: str, **settings: Any) -> Contender:
+    return Contender(function, settings, is_peer=True)
+
+
+def _model(function: str, rule: str, **settings: Any) -> Contender:
+    contender = _ours(function, rule=rule, **settings)
+    return contender._replace(is_peer=rule.startswith("optax."))
+
+
+def _table(rule: str, rows: int = MILLION, **settings: Any) -> Contender:
+    return _model("table", rule, rows=rows, **settings)
+
+
+def _click(rule: str, rows: int, model: str = "click_model") -> Contender:
+    return _model(model, rule, rows=rows)
+
+
+def _rowwise(lifted: bool, function: str = "fbgemm", **sizes: Any) -> Contender:
+    rule = "EXACT_ROWWISE_ADAGRAD"
+    return _peer(f"in_torch.{function}", rule=rule, lifted=lifted, **sizes)
 
 
 def peers() -> Iterator[Case]:
     # PyTorch's Adam corrects by the global step, so only its first step is ours, and
     # FBGEMM's element-wise AdaGrad adds to its accumulator first, unlike Paddle's.
-    rowwise, exact = {"rule": "EXACT_ROWWISE_ADAGRAD"}, {"rule": "EXACT_ADAGRAD"}
-    for rule, name, function, settings, checked_steps in [
-        (
-            "rowwise_adagrad_v2",
-            "FBGEMM row-wise AdaGrad",
-            "in_torch.fbgemm",
-            rowwise,
-            3,
-        ),
-        ("elementwise_adagrad", "FBGEMM AdaGrad", "in_torch.fbgemm", exact, 0),
-        ("sparse_adam", "torch.optim.SparseAdam", "in_torch.sparse_adam", {}, 1),
-        ("ftrl", "TensorFlow FTRL", "in_tensorflow.ftrl", {}, 3),
+    rowwise = {f"{ROWWISE}, as shipped": _rowwise(False), LIFTED: _rowwise(True)}
+    exact = _peer("in_torch.fbgemm", rule="EXACT_ADAGRAD")
+    for rule, others, checked_steps in [
+        ("rowwise_adagrad_v2", rowwise, 3),
+        ("elementwise_adagrad", {"FBGEMM AdaGrad": exact}, 0),
+        ("sparse_adam", {"torch.optim.SparseAdam": _peer("in_torch.sparse_adam")}, 1),
+        ("ftrl", {"TensorFlow FTRL": _peer("in_tensorflow.ftrl")}, 3),
     ]:
         for distribution in ("zipf", "uniform"):
             sizes = {"rows": MILLION, "distribution": distribution}
-            pair = {rule: _table(rule, **sizes), name: (function, settings | sizes)}
-            yield Case(f"{rule}, {distribution} ids", pair, checked_steps)
+            contenders = {rule: _table(rule, **sizes)}
+            for name, peer in others.items():
+                contenders[name] = peer._replace(settings=peer.settings | sizes)
+            yield Case(f"{rule}, {distribution} ids", contenders, checked_steps)
+
+
+def bags() -> Iterator[Case]:
+    for sizes in (
+        {"tables": 8, "rows": 200_000, "width": 64, "batch": 1024, "length": 20},
+        {"tables": 1, "rows": MILLION, "width": 128, "batch": 2048, "length": 40},
+    ):
+        shape = "{tables} x {rows:,} x {width}, {batch:,} bags of {length}"
+        shape, rule = shape.format(**sizes), "rowwise_adagrad_v2"
+        adagrad = {
+            f"{rule}, lookup": _model("bags", rule, **sizes),
+            f"{rule}, table[ids].sum(1)": _model("bags", rule, plain=True, **sizes),
+            LIFTED: _rowwise(True, "fbgemm_bags", **sizes),
+        }
+        yield Case(f"{rule}, {shape}", adagrad, 3)
+        adam = {
+            "sparse_adam, lookup": _model("bags", "sparse_adam", **sizes),
+            "torch.optim.SparseAdam": _peer("in_torch.sparse_adam_bags", **sizes),
+        }
+        yield Case(f"sparse_adam, {shape}", adam, 1)
+
+
+def chains() -> Iterator[Case]:
+    rules = "rowwise_adagrad_v2", "chain of three", "chain of three in one sparse"
+    yield Case("Clip, rule and renorm", {rule: _table(rule) for rule in rules})
+
+
+def compiling() -> Iterator[Case]:
+    rules = "optax.adam", "sparse_adam", "rowwise_adagrad_v2"
+    contenders = {rule: _model("compiling", rule, tables=60) for rule in rules}
+    yield Case("Compiling a step of 60 tables", contenders, rounds=3)
 
 
 def click() -> Iterator[Case]:
@@ -66,14 +129,14 @@ def privacy() -> Iterator[Case]:
     yield Case(
         "Private MLP",
         {
-            "dpsgd": (mlp, {"library": "jaxopt_pd"}),
-            "Opacus, ghost clipping": ("in_torch.private_mlp", {}),
-            "optax.contrib.dpsgd": (mlp, {"library": "optax"}),
-            "jax_privacy": (mlp, {"library": "jax_privacy"}),
+            "dpsgd": _ours("private_mlp", library="jaxopt_pd"),
+            "Opacus, ghost clipping": _peer("in_torch.private_mlp"),
+            "optax.contrib.dpsgd": _peer(mlp, library="optax"),
+            "jax_privacy": _peer(mlp, library="jax_privacy"),
         },
     )
     ours = {r: _click(r, MILLION) for r in ("lazy_dpsgd", "sparse_sgd", "dpsgd")}
-    opacus = "in_torch.private_click_model", {"rows": MILLION}
+    opacus = _peer("in_torch.private_click_model", rows=MILLION)
     yield Case("Private click model", ours | {"Opacus, ghost clipping": opacus})
 
 
@@ -82,9 +145,9 @@ def renorm() -> Iterator[Case]:
         for backward in (False, True):
             settings = {"p": p, "backward": backward}
             contenders = {
-                "renorm": ("in_jax.renorm", settings),
-                "torch.renorm": ("in_torch.renorm", settings),
-                "plain jnp": ("in_jax.renorm", settings | {"plain": True}),
+                "renorm": _ours("renorm", **settings),
+                "torch.renorm": _peer("in_torch.renorm", **settings),
+                "plain jnp": _peer("in_jax.renorm", plain=True, **settings),
             }
             passes = "forward and backward" if backward else "forward"
             yield Case(f"renorm, p = {p}, {passes}", contenders, 1)
@@ -92,10 +155,9 @@ def renorm() -> Iterator[Case]:
 
 def rows() -> Iterator[Case]:
     for count in (1000, 10_000, 100_000, MILLION, 10 * MILLION, 40 * MILLION):
-        fbgemm = {"rule": "EXACT_ROWWISE_ADAGRAD", "rows": count}
         contenders = {
             "rowwise_adagrad_v2": _table("rowwise_adagrad_v2", count),
-            "FBGEMM row-wise AdaGrad": ("in_torch.fbgemm", fbgemm),
+            LIFTED: _rowwise(True, rows=count),
         }
         if count <= 10 * MILLION:
             contenders["optax.adagrad"] = _table("optax.adagrad", count)
@@ -119,24 +181,38 @@ def shapes() -> Iterator[Case]:
 
 def hashing() -> Iterator[Case]:
     kinds = {"a list of strings": True, "an int64 array": False}
-    ours = {name: ("in_jax.hashing", {"strings": s}) for name, s in kinds.items()}
+    ours = {name: _ours("hashing", strings=s) for name, s in kinds.items()}
     yield Case("hash_ids, a million values", ours)
 
 
 def tiny() -> Iterator[Case]:
     """Each of our own functions once, so that they cannot rot."""
+    sizes = {"tables": 2, "rows": 999, "width": 4, "batch": 8, "length": 3}
     contenders = {
         "table": _table("ftrl", 999, tables=2, batch=64),
         "click": _click("lazy_dpsgd", 999),
         "ctr": _click("ctr_optimizer", 999, "feature_model"),
-        "mlp": ("in_jax.private_mlp", {"library": "jaxopt_pd"}),
-        "renorm": ("in_jax.renorm", {"p": 2, "backward": True, "rows": 8}),
-        "hashing": ("in_jax.hashing", {"strings": True, "count": 9}),
+        "mlp": _ours("private_mlp", library="jaxopt_pd"),
+        "renorm": _ours("renorm", p=2, backward=True, rows=8),
+        "hashing": _ours("hashing", strings=True, count=9),
+        "bags": _model("bags", "rowwise_adagrad_v2", **sizes),
+        "chain": _table("chain of three in one sparse", 999, batch=64),
+        "compile": _model("compiling", "sparse_sgd", tables=1),
     }
     yield Case("Tiny", contenders)
 
 
 SUITES = {
-    f.__name__: f
-    for f in (peers, click, growth, ctr, privacy, renorm, rows, shapes, hashing)
+    "peers": peers,
+    "bags": bags,
+    "chains": chains,
+    "click": click,
+    "growth": growth,
+    "ctr": ctr,
+    "privacy": privacy,
+    "renorm": renorm,
+    "rows": rows,
+    "shapes": shapes,
+    "hashing": hashing,
+    "compile": compiling,
 }

@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jaxopt_pd as jpd
@@ -14,9 +15,7 @@ from benchmarks import workloads as w
 from benchmarks.race import Runner
 
 
-def _runner(
-    tx: Any, params: Any, grad: Callable[..., Any], batches: list[tuple[Any, ...]]
-) -> Runner:
+def _train(tx: Any, grad: Callable[..., Any]) -> Any:
     """`grad(params, *batch)` gives the gradients and the extra arguments of update."""
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -25,20 +24,38 @@ def _runner(
         updates, state = tx.update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
 
-    carry = [params, tx.init(params)]
+    return train
+
+
+def _runner(
+    tx: Any, params: Any, grad: Callable[..., Any], batches: list[tuple[Any, ...]]
+) -> Runner:
+    train, carry = _train(tx, grad), [params, tx.init(params)]
 
     def step(i: int) -> None:
         carry[:] = train(*carry, batches[i % len(batches)])
         jax.tree.leaves(carry[0])[0].block_until_ready()
 
-    return Runner(step, lambda: carry[0][0])
+    return Runner(
+        step,
+        lambda: carry[0],
+        compiled=lambda: train.lower(*carry, batches[0]).compile(),
+    )
 
 
 def _optimizer(name: str) -> tuple[Any, Any]:
     """A transformation, and the kind of gradient that it takes."""
     key = jax.random.key(0)
-    if name == "optax.adagrad":
-        return optax.adagrad(w.RATE), jax.grad
+    if name.startswith("optax."):
+        return getattr(optax, name.removeprefix("optax."))(w.RATE), jax.grad
+    if name.startswith("chain"):
+        clip = optax.clip_by_global_norm(1.0)
+        rest = jpd.rowwise_adagrad_v2(w.RATE), jpd.renorm_rows(1.0)
+        if name.endswith("in one sparse"):
+            return jpd.sparse(optax.chain(clip, *rest)), jpd.grad
+        return optax.chain(jpd.sparse(clip), *rest), jpd.grad
+    if name == "sparse_adam":
+        return jpd.sparse_adam(w.RATE, eps=w.ADAM_EPS), jpd.grad
     if name == "ftrl":
         return jpd.ftrl(w.RATE, l1=w.L1, l2=w.L2, initial_accumulator=0.1), jpd.grad
     if name == "ctr_optimizer":
@@ -59,6 +76,24 @@ def table(rule: str, tables: int = 1, dtype: str = "float32", **sizes: Any) -> R
     def loss(params: Any, ids: jax.Array, targets: jax.Array) -> jax.Array:
         parts = params, jnp.split(ids, tables), jnp.split(targets, tables)
         return sum(((t[i] - y) ** 2).sum() for t, i, y in zip(*parts, strict=True)) / 2
+
+    targets = jnp.asarray(targets)
+    batches = [(jnp.asarray(batch), targets) for batch in ids]
+    return _runner(tx, params, lambda *args: (grad(loss)(*args), {}), batches)
+
+
+def bags(rule: str, plain: bool = False, **sizes: Any) -> Runner:
+    """A squared loss on the sum of each bag, taken by `lookup` or by plain indexing."""
+    weights, ids, targets = w.bags(**sizes)
+    params = [jnp.array(weights) for _ in targets]
+    tx, grad = _optimizer(rule)
+
+    def pool(table: jax.Array, ids: jax.Array) -> jax.Array:
+        return table[ids].sum(1) if plain else jpd.lookup(table, ids, combiner="sum")
+
+    def loss(params: Any, ids: jax.Array, targets: jax.Array) -> jax.Array:
+        parts = zip(params, ids, targets, strict=True)
+        return sum(((pool(t, i) - y) ** 2).sum() for t, i, y in parts) / 2
 
     targets = jnp.asarray(targets)
     batches = [(jnp.asarray(batch), targets) for batch in ids]
@@ -112,6 +147,34 @@ def feature_model(rule: str, rows: int) -> Runner:
     return _runner(_optimizer(rule)[0], params, grad, _clicks(rows))
 
 
+def compiling(rule: str, tables: int) -> Runner:
+    """Traces, lowers and compiles a step. Tables have from 100 to a million rows."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    tx, grad = _optimizer(rule)
+
+    def arguments() -> tuple[Any, ...]:
+        lengths = np.geomspace(100, 10**6, tables).astype(int)
+        params = {
+            "tables": [jnp.zeros((rows, w.WIDTH)) for rows in lengths],
+            "tower": Tower().init(jax.random.key(0), jnp.zeros((tables, w.WIDTH))),
+        }
+        batch = jnp.zeros((w.EXAMPLES, tables), jnp.int32), jnp.zeros(w.EXAMPLES)
+        return params, tx.init(params), batch
+
+    def loss(params: Any, ids: jax.Array, labels: jax.Array) -> jax.Array:
+        vectors = [table[ids[:, i]] for i, table in enumerate(params["tables"])]
+        logits = Tower().apply(params["tower"], jnp.stack(vectors, 1))
+        return optax.sigmoid_binary_cross_entropy(logits, labels).mean()
+
+    train = _train(tx, lambda *args: (grad(loss)(*args), {}))
+    shapes = jax.eval_shape(arguments)
+
+    def build(*_: Any) -> Any:
+        return train.lower(*shapes).compile()
+
+    return Runner(build, compiled=build, prepare=jax.clear_caches)
+
+
 def private_mlp(library: str) -> Runner:
     layers = [layer for n in w.MLP_SIZES[1:] for layer in (nn.Dense(n), nn.relu)]
     model, batch = nn.Sequential(layers[:-1]), tuple(map(jnp.asarray, w.images()))
@@ -158,4 +221,8 @@ def renorm(p: float, backward: bool, plain: bool = False, rows: int = 4096) -> R
         y, pull_back = jax.vjp(forward, x)
         return (y, pull_back(dy)) if backward else y
 
-    return Runner(lambda _: jax.block_until_ready(run(x, dy)), lambda: forward(x))
+    return Runner(
+        lambda _: jax.block_until_ready(run(x, dy)),
+        lambda: [forward(x)],
+        compiled=lambda: run.lower(x, dy).compile(),
+    )

@@ -31,4 +31,4 @@ def ftrl(**sizes: Any) -> Runner:
         )
 
     graph = train.get_concrete_function(batches[0])
-    return Runner(lambda i: graph(batches[i]), table.numpy)
+    return Runner(lambda i: graph(batches[i]), lambda: [table.numpy()])

@@ -4,26 +4,33 @@ import pathlib
 
 import numpy as np
 
+from benchmarks.cases import OTHER
 from benchmarks.race import Result
 
 HEADER = (
     "| Case | Contender | Step (ms) | Time over the first (quartiles) |"
-    " First step (s) | Peak (MB) |\n| --- | --- | --: | --: | --: | --: |"
+    " First step (s) | Peak (MB) | Temporary (MB) |\n"
+    "| --- | --- | --: | --: | --: | --: | --: |"
 )
 
 
 def lines(title: str, results: list[Result]) -> str:
+    twins = {result.name + OTHER: result for result in results}
+
     def line(result: Result) -> str:
-        ratios = np.divide(result.milliseconds, results[0].milliseconds)
+        base = twins.get(result.name, results[0])
+        ratios = np.divide(result.milliseconds, base.milliseconds)
         low, median, high = map(_digits, np.quantile(ratios, [0.25, 0.5, 0.75]))
-        is_first = result is results[0]
+        is_first, temporary = result is results[0], result.temporary_megabytes
+        note = " of this checkout" if result.name in twins else ""
         cells = (
             title if is_first else "",
             result.name,
             _digits(np.median(result.milliseconds)),
-            "" if is_first else f"**{median}** ({low} to {high})",
+            "" if is_first else f"**{median}** ({low} to {high}){note}",
             f"{result.first_step_seconds:.2f}",
             f"{result.peak_megabytes:.0f}",
+            "" if temporary is None else _digits(temporary),
         )
         return f"| {' | '.join(cells)} |"
 

@@ -1,11 +1,17 @@
 """The data of each benchmark, in NumPy, so that every contender gets the same."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 BATCHES = 256
 EXAMPLES, FIELDS, WIDTH, HIDDEN = 1024, 26, 16, 256
 MLP_SIZES, MLP_BATCH = (784, 512, 512, 10), 256
 RATE, L1, L2 = 0.05, 0.01, 0.01
+# At 1e-8, Adam turns the rounding of a gradient near zero into a whole step, and the
+# weights of two libraries cannot be compared.
+ADAM_EPS = 1e-3
 
 
 def ids(rows: int, shape: tuple[int, ...], distribution: str = "zipf") -> np.ndarray:
@@ -13,8 +19,12 @@ def ids(rows: int, shape: tuple[int, ...], distribution: str = "zipf") -> np.nda
     rng, shape = np.random.default_rng(0), (BATCHES, *shape)
     if distribution == "uniform":
         return rng.integers(0, rows, shape, np.int32)
-    ranks = (rng.zipf(1.1, shape) - 1) % rows
-    return (ranks * 2_654_435_761 % rows).astype(np.int32)
+    # One batch at a time, or the 64-bit ranks would set a contender's peak memory.
+    batches = np.empty(shape, np.int32)
+    for batch in batches:
+        ranks = (rng.zipf(1.1, batch.shape) - 1) % rows
+        batch[...] = ranks * 2_654_435_761 % rows
+    return batches
 
 
 def normal(*shape: int, scale: float = 1.0) -> np.ndarray:
@@ -29,6 +39,20 @@ def table(
     """A table, its batches, and the targets of a squared loss on the rows read."""
     weights = normal(rows, width, scale=0.1)
     return weights, ids(rows, (batch,), distribution), normal(batch, width)
+
+
+def bags(
+    tables: int, rows: int, width: int, batch: int, length: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The start of every table, batches of bags for each, and the bags' targets."""
+    weights, targets = normal(rows, width, scale=0.1), normal(tables * batch, width)
+    batches = ids(rows, (tables, batch, length))
+    return weights, batches, targets.reshape(tables, batch, width)
+
+
+def sample(tables: Sequence[Any]) -> np.ndarray:
+    """Some rows of each table. Zipf ids are scattered, so some of these are touched."""
+    return np.concatenate([table[: 100_000 // len(tables)] for table in tables])
 
 
 def clicks(rows: int) -> tuple[np.ndarray, np.ndarray]:

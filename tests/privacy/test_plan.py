@@ -1,8 +1,11 @@
+import logging
 import sys
 
+import dp_accounting as dp
 import jax
 import numpy as np
 import pytest
+from scipy import optimize, stats
 
 import jaxopt_pd as jpd
 from tests.helpers import assert_close, assert_identical
@@ -29,6 +32,108 @@ def test_a_plan_spends_its_epsilon_and_no_more(accountant, epsilon):
     ).noise_multiplier
     run = {"sampling_rate": 0.1, "steps": 30, "delta": 1e-5, "accountant": accountant}
     assert 0.99 * epsilon < jpd.privacy.epsilon(noise, **run) <= epsilon
+
+
+def spend(noise, rate, steps, delta, accountant="pld"):
+    run = {"sampling_rate": rate, "steps": steps, "delta": delta}
+    return jpd.privacy.epsilon(noise, **run, accountant=accountant)
+
+
+def peer(accountant, noise, rate, steps, delta):
+    step = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
+    return accountant.compose(step, steps).get_epsilon(delta)
+
+
+def gaussian_epsilon(mu, delta):
+    """Theorem 8 of Balle and Wang (2018), for a shift of `mu` deviations."""
+
+    def excess(eps):
+        other = np.exp(eps + stats.norm.logcdf(-mu / 2 - eps / mu))
+        return stats.norm.cdf(mu / 2 - eps / mu) - other - delta
+
+    return optimize.brentq(excess, 0, mu**2 + 10 * mu, xtol=1e-15)
+
+
+def test_a_long_run_gets_no_more_noise_than_it_needs():
+    run = {"num_examples": 10**7, "expected_batch_size": 1024, "steps": 10**5}
+    noise = jpd.privacy.plan(**run, epsilon=0.1, delta=1e-8).noise_multiplier
+    fine = dp.pld.PLDAccountant(value_discretization_interval=3e-6)
+    assert 0.099 < peer(fine, noise, 1024e-7, 10**5, 1e-8) <= 0.1
+    assert spend(noise, 1024e-7, 10**5, 1e-8) <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("run", "interval"),
+    [
+        ((2.0, 1e-7, 1000, 1e-8), 3e-9),
+        ((1e4, 0.5, 1, 1e-6), 1e-6),
+        ((300.0, 0.01, 100_123, 1e-6), 1.5e-6),
+        ((0.25, 0.1, 30, 1e-5), 5e-3),
+    ],
+)
+def test_epsilon_is_near_that_of_a_fine_grid(run, interval):
+    fine = peer(dp.pld.PLDAccountant(value_discretization_interval=interval), *run)
+    assert 0.9999 * fine < spend(*run) < 1.01 * fine
+
+
+def test_a_long_tail_does_not_coarsen_the_grid():
+    step = dp.pld.privacy_loss_distribution.from_gaussian_mechanism(
+        0.6,
+        sampling_prob=1e-5,
+        value_discretization_interval=8e-6,
+        log_mass_truncation_bound=-20,
+    )
+    fine = step.self_compose(10**4).get_epsilon_for_delta(1e-5)
+    assert 0.999 * fine < spend(0.6, 1e-5, 10**4, 1e-5) < 1.01 * fine
+
+
+# A rate just below 1 is accounted for on a grid, and spends all but the same.
+@pytest.mark.parametrize("rate", [1, 1 - 1e-9])
+@pytest.mark.parametrize(
+    ("noise", "steps", "delta"),
+    [(1e6, 100, 1e-8), (1e5, 10**4, 1e-10), (0.25, 10**6, 1e-5), (0.935, 1000, 1e-5)],
+)
+def test_epsilon_is_just_above_the_exact_one(noise, rate, steps, delta):
+    exact = gaussian_epsilon(steps**0.5 / noise, delta)
+    assert exact * (2 * rate - 1) <= spend(noise, rate, steps, delta) < 1.01 * exact
+
+
+@pytest.mark.parametrize("noise", [200.0, 300.0, 500.0, 700.0])
+def test_rounding_does_not_hide_a_small_delta(noise):
+    exact = gaussian_epsilon(300 / noise, 1e-12)
+    # Where a long double is a double, the bound is the Renyi one.
+    slack = 1.01 if np.finfo(np.longdouble).eps < 1e-18 else 1.1
+    assert exact <= spend(noise, 1 - 1e-12, 300**2, 1e-12) < slack * exact
+
+
+@pytest.mark.parametrize(
+    ("run", "orders"),
+    [
+        ((1.7, 1e-4, 10**4, 1e-8), range(2, 80)),
+        ((3.0, 1e-4, 10**4, 1e-8), range(100, 200)),
+        ((300.0, 0.01, 1000, 1e-8), range(3000, 6000, 500)),
+        ((0.6, 0.001, 10**4, 1e-5), None),
+    ],
+)
+def test_rdp_finds_the_best_order(run, orders):
+    best = peer(dp.rdp.RdpAccountant(orders), *run)
+    assert 0.99 * best < spend(*run, "rdp") < best * (1 + 1e-6)
+
+
+def test_rdp_does_not_round_epsilon_to_zero():
+    # So many steps of so small a loss add up to a Gaussian one.
+    exact = gaussian_epsilon(1e-5 * 10**4 / 1e4, 1e-9)
+    assert exact < spend(1e4, 1e-5, 10**8, 1e-9, "rdp") < 2 * exact
+
+
+@pytest.mark.parametrize("accountant", ["pld", "rdp"])
+def test_a_plan_leaves_the_log_alone(accountant, caplog, monkeypatch):
+    jpd.privacy.plan(**RUN, epsilon=0.5, accountant=accountant)
+    assert not caplog.records
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])
+        spend(1.0, 0.1, 30, 1e-5, accountant)
+        assert not logging.root.handlers
 
 
 def test_batches_are_poisson_in_few_shapes():

@@ -138,10 +138,10 @@ def privatize(
     Guarantee:
         On Poisson batches, all updates together have the (epsilon, delta) that
         `privacy.epsilon` gives, for adding or removing one example: one entry of the
-        batch, not one person. It is void if the key is known, or if noise repeats: after
-        a second `init`, or in two runs from one checkpoint. The state holds the key, so
-        checkpoints are secret. JAX's generator is not cryptographic, and floating-point
-        noise is not hardened against attacks on its last bits.
+        batch, not one person. It is void if the key is known, or if noise repeats:
+        after a second `init`, or in two runs from one checkpoint. The state holds the
+        key, so checkpoints are secret. JAX's generator is not cryptographic, and
+        floating-point noise is not hardened against attacks on its last bits.
 
     Args:
         l2_norm_clip: The largest norm of one example's gradient.

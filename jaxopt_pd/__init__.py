@@ -1,12 +1,17 @@
 """Paddle's parameter-server optimizers for JAX, at the cost of the batch."""
 
 from jaxopt_pd import paddle, privacy
+from jaxopt_pd._autodiff.grad import grad, value_and_grad
 from jaxopt_pd._ctr.lifecycle import feature_stats, shrink
 from jaxopt_pd._ctr.optimizer import ctr_optimizer
 from jaxopt_pd._ctr.table import FeatureTable, Impressions
 from jaxopt_pd._ids.hashing import hash_ids
+from jaxopt_pd._optim.transform import sparse
 from jaxopt_pd._renorm.function import renorm
 from jaxopt_pd._renorm.rows import renorm_rows
+from jaxopt_pd._rows.collectives import pmean
+from jaxopt_pd._rows.lookup import lookup
+from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import (
     elementwise_adagrad,
     rowwise_adagrad,
@@ -16,11 +21,6 @@ from jaxopt_pd._rules.adam import rowwise_adam, sparse_adam
 from jaxopt_pd._rules.ftrl import ftrl
 from jaxopt_pd._rules.initial import uniform_rows
 from jaxopt_pd._rules.sgd import sparse_sgd
-from jaxopt_pd._sparse.devices import pmean
-from jaxopt_pd._sparse.grad import grad, value_and_grad
-from jaxopt_pd._sparse.lookup import lookup
-from jaxopt_pd._sparse.rows import SparseRows
-from jaxopt_pd._sparse.transform import sparse
 from jaxopt_pd.privacy._dpsgd import dpsgd, privatize
 from jaxopt_pd.privacy._lazy import lazy_dpsgd
 from jaxopt_pd.privacy._per_example import per_example_grad

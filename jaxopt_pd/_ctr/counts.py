@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxopt_pd import _arrays, _kernels
 from jaxopt_pd._ctr.table import FeatureTable, Impressions
-from jaxopt_pd._sparse import compensated, indexing, merge
+from jaxopt_pd._rows import compensated
 
 
 class Ledger(NamedTuple):
@@ -26,7 +27,7 @@ class Ledger(NamedTuple):
     def empty(cls, table: FeatureTable) -> "Ledger":
         """No counts yet. A vector that is not zero is taken as earned."""
         zero = jnp.zeros_like(table.weight, jnp.int32)
-        has_embedding = indexing.any_in_row(table.embedding).astype(jnp.int32)
+        has_embedding = _arrays.any_in_row(table.embedding).astype(jnp.int32)
         tags = Tags(zero, has_embedding, zero, zero).pack()
         return cls(jnp.zeros(tags.shape, jnp.float32), tags)
 
@@ -61,25 +62,27 @@ def record(
     ledger: Ledger, seen: Impressions, coefficients: jax.Array, threshold: Any
 ) -> tuple[Ledger, Admitted]:
     ids = seen.ids.reshape(-1)
-    owner = merge.owners(ids, len(ledger.counts))
-    ids = merge.distinct(ids, owner)
+    owner = _kernels.first_positions(ids, len(ledger.counts))
+    ids = _kernels.distinct(ids, owner)
     pushed = jnp.stack([seen.shows, seen.clicks], axis=-1).reshape(-1, 2)
-    old = indexing.take(ledger.counts, ids, mode="clip")
-    sums = compensated.add(old[:, :2], old[:, 2:], merge.total(pushed, owner, ids.size))
+    old = _kernels.take(ledger.counts, ids, mode="clip")
+    sums = compensated.add(
+        old[:, :2], old[:, 2:], _kernels.sum_by(pushed, owner, ids.size)
+    )
     counts = jnp.concatenate(sums, axis=-1)
 
-    tags = Tags.unpack(indexing.take(ledger.tags, ids, mode="clip"))
+    tags = Tags.unpack(_kernels.take(ledger.tags, ids, mode="clip"))
     earned = (tags.has_embedding == 0) & (score(counts, coefficients) >= threshold)
     tags = tags._replace(
         has_embedding=tags.has_embedding | earned.astype(jnp.int32),
         unseen=jnp.zeros_like(tags.unseen),
     )
     if seen.slots is not None:
-        slots = indexing.replicated(seen.slots.reshape(-1))
+        slots = _arrays.replicated(seen.slots.reshape(-1))
         tags = tags._replace(slot=jax.ops.segment_max(slots, owner, ids.size))
     ledger = Ledger(
-        indexing.put(ledger.counts, ids, counts),
-        indexing.put(ledger.tags, ids, tags.pack()),
+        _kernels.put(ledger.counts, ids, counts),
+        _kernels.put(ledger.tags, ids, tags.pack()),
     )
     return ledger, Admitted(jnp.where(earned, ids, -1), tags.evictions)
 
@@ -94,7 +97,7 @@ def age(
 ) -> tuple[Ledger, jax.Array]:
     """Decays every row. Returns the new ledger, and which rows it evicted."""
     tags = Tags.unpack(ledger.tags)
-    present = indexing.any_in_row(ledger.counts) | (tags.has_embedding != 0)
+    present = _arrays.any_in_row(ledger.counts) | (tags.has_embedding != 0)
     present = present.astype(jnp.int32)
     counts = ledger.counts * jnp.asarray(decay, jnp.float32)
     evicted = (score(counts, coefficients) < threshold) | (tags.unseen >= max_unseen)
@@ -106,4 +109,4 @@ def age(
         unseen=(tags.unseen + present) * kept,
         evictions=tags.evictions + present * (1 - kept),
     )
-    return Ledger(indexing.keep(~evicted, counts), tags.pack()), evicted
+    return Ledger(_arrays.where_rows(~evicted, counts), tags.pack()), evicted

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks
+from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.optimizer import CtrState
 from jaxopt_pd._ctr.table import FeatureTable, is_table
-from jaxopt_pd._sparse import indexing, layout
+from jaxopt_pd._optim import layout
 
 
 class FeatureStats(NamedTuple):
@@ -31,7 +31,7 @@ def _is_ctr(node: Any) -> bool:
 
 
 def _ctr_states(state: Any) -> list[CtrState]:
-    found = list(filter(_is_ctr, layout.records(state)))
+    found = list(filter(_is_ctr, layout.named_tuples(state)))
     if not found:
         raise ValueError(
             "state must be, or contain, that of ctr_optimizer or paddle.heter_ps, got"
@@ -104,7 +104,7 @@ def shrink(
 def _shrink(init: Any, params: Any, state: Any, settings: Any) -> tuple[Any, Any]:
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
     leaves, state_tree = jax.tree.flatten(state)
-    owners = layout.row_owners(init, tree, [table for _, table in named], state)
+    owners = layout.tables_of_state(init, tree, [table for _, table in named], state)
     by_row = {path: jax.tree.leaves(table) for path, table in named}
     for leaf, i in zip(leaves, owners, strict=True):
         if i is not None:
@@ -113,7 +113,7 @@ def _shrink(init: Any, params: Any, state: Any, settings: Any) -> tuple[Any, Any
     ledgers, evicted = {}, {}
     for ctr in _ctr_states(state):
         for path, ledger in jax.tree.leaves_with_path(ctr.ledgers, is_leaf=_is_ledger):
-            each = (indexing.any_in_row(~jnp.isfinite(x)) for x in by_row[path])
+            each = (_arrays.any_in_row(~jnp.isfinite(x)) for x in by_row[path])
             is_broken = functools.reduce(jnp.logical_or, each)
             aged = counts.age(ledger, is_broken, ctr.coefficients, *settings)
             ledgers[path], evicted[path] = aged
@@ -122,12 +122,12 @@ def _shrink(init: Any, params: Any, state: Any, settings: Any) -> tuple[Any, Any
     tables = [
         table
         if rows is None
-        else jax.tree.map(functools.partial(indexing.keep, ~rows), table)
+        else jax.tree.map(functools.partial(_arrays.where_rows, ~rows), table)
         for (_, table), rows in zip(named, gone, strict=True)
     ]
     params = tree.unflatten(tables)
     state = state_tree.unflatten(
-        old if i is None or gone[i] is None else indexing.keep(gone[i], fresh, old)
+        old if i is None or gone[i] is None else _arrays.where_rows(gone[i], fresh, old)
         for old, fresh, i in zip(
             leaves, jax.tree.leaves(init(params)), owners, strict=True
         )

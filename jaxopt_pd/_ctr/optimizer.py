@@ -12,13 +12,13 @@ import optax
 from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks, _random
+from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.table import FeatureTable, Impressions, is_table
+from jaxopt_pd._optim import layout, refusals
+from jaxopt_pd._rows.guard import is_opaque
+from jaxopt_pd._rows.sparse_rows import SparseRows, with_entries
 from jaxopt_pd._rules.adagrad import rowwise_adagrad
-from jaxopt_pd._sparse import indexing, layout, refusals
-from jaxopt_pd._sparse.opaque import is_opaque
-from jaxopt_pd._sparse.rows import SparseRows, with_entries
 
 
 class CtrState(NamedTuple):
@@ -172,11 +172,11 @@ def table_optimizer(
     ) -> tuple[counts.Ledger, Any]:
         """One table's new ledger, and its vectors' `step` with those just earned."""
         if is_opaque(step):  # Its ids come from reading the ledger.
-            seen.ids = indexing.after((step.ids < 0).all(), seen.ids)
+            seen.ids = _xla.depend_on((step.ids < 0).all(), seen.ids)
         ledger, admitted = counts.record(ledger, seen, _pair(coefficients), threshold)
         num_rows, dim = step.shape
         first = new_vector(_draws(key, path, admitted, dim)).astype(step.dtype)
-        first = indexing.keep(admitted.ids >= 0, first)
+        first = _arrays.where_rows(admitted.ids >= 0, first)
         return ledger, step + SparseRows(admitted.ids, first, num_rows)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -252,7 +252,7 @@ def _drop_unearned(grads: FeatureTable, ledger: counts.Ledger) -> FeatureTable:
     gradient = grads.embedding
     if not is_opaque(gradient):
         earned = counts.Tags.unpack(ledger.tags).has_embedding != 0
-        return grads._replace(embedding=indexing.keep(earned, gradient))
-    tags = counts.Tags.unpack(indexing.take(ledger.tags, gradient.ids))
+        return grads._replace(embedding=_arrays.where_rows(earned, gradient))
+    tags = counts.Tags.unpack(_kernels.take(ledger.tags, gradient.ids))
     ids = jnp.where(tags.has_embedding != 0, gradient.ids, -1)
     return grads._replace(embedding=with_entries(gradient, ids, gradient.values))

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_pd import _checks
-from jaxopt_pd._sparse import devices, indexing
+from jaxopt_pd import _arrays, _checks
+from jaxopt_pd._rows import collectives
 
 
 class FeatureTable(NamedTuple):
@@ -74,7 +74,7 @@ class Impressions:
                 with jax.ensure_compile_time_eval():
                     _checks.number(f"Each of {name}", value.min(), at_least=0)
             value = jnp.where((value >= 0) & (value < jnp.inf), value, 0)
-            return _per_id(name, indexing.spread(value, ids), ids, "per example")
+            return _per_id(name, _arrays.over_rows(value, ids), ids, "per example")
 
         self.clicks = counts("clicks", clicks)
         self.shows = counts("shows", 1 if shows is None else shows)
@@ -94,7 +94,7 @@ class Impressions:
     def _join_devices(self, axis_name: Hashable) -> "Impressions":
         """Joins the impressions of all devices, as `pmean` does."""
         return jax.tree.map(
-            lambda x: devices.all_gather(jnp.atleast_1d(x), axis_name), self
+            lambda x: collectives.all_gather(jnp.atleast_1d(x), axis_name), self
         )
 
 

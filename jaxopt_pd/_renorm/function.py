@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
-from jaxopt_pd._sparse.indexing import wide
+from jaxopt_pd._arrays import widen
 
 # Sums of powers within this factor of 1 are exact enough, and safe to divide by.
 _TAME = 1e15
@@ -66,7 +66,7 @@ def check_settings(p: Any, max_norm: Any) -> None:
 def _jitted(x: jax.Array, max_norm: ArrayLike, p: float, axis: int) -> jax.Array:
     if not x.size:
         return x
-    exact = wide(x)
+    exact = widen(x)
     limit = jnp.asarray(max_norm, exact.dtype)
     # Made to depend on x, so that under shard_map it varies wherever x does.
     limit = jnp.where(limit < 0, jnp.nan, limit) + jnp.zeros_like(exact, shape=())

@@ -8,8 +8,8 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
+from jaxopt_pd._optim.transform import on_rows
 from jaxopt_pd._renorm.function import check_settings, renorm
-from jaxopt_pd._sparse.transform import on_rows
 
 
 def renorm_rows(

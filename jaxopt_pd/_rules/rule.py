@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_pd import _checks
+from jaxopt_pd._arrays import over_rows, widen
+from jaxopt_pd._optim.transform import BlockInfo, on_rows
 from jaxopt_pd._rules.bounds import Bounds, bounded_step
-from jaxopt_pd._sparse.indexing import spread, wide
-from jaxopt_pd._sparse.transform import BlockInfo, on_rows
 
 
 def per_element(w: jax.Array) -> jax.Array:
@@ -56,17 +56,17 @@ def row_rule(
 
     def init(params: optax.Params) -> Any:
         _checks.real("params", params)
-        params = jax.tree.map(wide, params)
+        params = jax.tree.map(widen, params)
         fields = {field: jax.tree.map(make, params) for field, make in initial.items()}
         return state_type(count=jnp.zeros((), jnp.int32), **fields)
 
     def step_leaf(info: BlockInfo, lr: Any, g: Any, w: Any, *old: Any) -> list[Any]:
-        w = None if w is None else wide(w)
+        w = None if w is None else widen(w)
         g = g if w is None else g.astype(w.dtype)
         if divides and info.divisor is not None:
-            g = g / spread(info.divisor.astype(g.dtype), g)
+            g = g / over_rows(info.divisor.astype(g.dtype), g)
         lr = jnp.asarray(lr, g.dtype)
-        change, *new = step(g, w, lr, *(spread(x, g) for x in old))
+        change, *new = step(g, w, lr, *(over_rows(x, g) for x in old))
         if bounds is not None and w is not None:
             change = bounded_step(w, change, bounds, keep_nan=keep_nan)
         return [

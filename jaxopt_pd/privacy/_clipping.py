@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks
-from jaxopt_pd._sparse import devices, indexing
-from jaxopt_pd._sparse.opaque import Opaque, is_opaque
-from jaxopt_pd._sparse.rows import SparseRows
+from jaxopt_pd import _arrays, _checks
+from jaxopt_pd._rows import collectives
+from jaxopt_pd._rows.guard import Opaque, is_opaque
+from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _norms
 from jaxopt_pd.privacy._forms import ExampleArray, ExampleRows, Reads
 
@@ -71,8 +71,8 @@ class ClippedSum(
             )
 
     def psum(self, axis_name: Hashable) -> "ClippedSum":
-        sums = [devices.psum(x, axis_name) for x in self.sums]
-        reads = jax.tree.map(lambda x: devices.all_gather(x, axis_name), self.reads)
+        sums = [collectives.psum(x, axis_name) for x in self.sums]
+        reads = jax.tree.map(lambda x: collectives.all_gather(x, axis_name), self.reads)
         return dataclasses.replace(self, sums=sums, reads=reads)
 
 
@@ -130,7 +130,7 @@ def clip_and_sum(
         raise not_per_example(f"leaves of shapes {shapes}")
 
     def over_shards(reduce: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
-        axes = devices.axes_of(x) & split_axes
+        axes = _arrays.axes_of(x) & split_axes
         return reduce(x, tuple(axes)) if axes else x
 
     parts = [_norms.measure(leaf) for leaf in leaves]
@@ -185,6 +185,6 @@ def _per_example(leaf: Any) -> Any:
 
 def _flat_reads(leaf: Any) -> Reads | None:
     def flat(x: jax.Array) -> jax.Array:
-        return indexing.replicated(lax.collapse(x, 0, 2))
+        return _arrays.replicated(lax.collapse(x, 0, 2))
 
     return jax.tree.map(flat, getattr(leaf, "reads", None))

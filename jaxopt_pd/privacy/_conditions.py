@@ -5,8 +5,7 @@ from collections.abc import Collection, Hashable, Mapping
 import jax
 import optax
 
-from jaxopt_pd import _borrowed, _checks
-from jaxopt_pd._sparse import devices
+from jaxopt_pd import _arrays, _borrowed, _checks
 
 # The extra arguments of update that our transformations, and optax's, are known to use.
 _USED = (
@@ -91,7 +90,7 @@ def warn_of_untyped_axes(batch_axes: frozenset[Hashable]) -> None:
     mesh = jax.sharding.get_abstract_mesh()
     for axis in mesh.manual_axes:
         if axis not in batch_axes and mesh.shape[axis] > 1:
-            if not devices.is_tracked(axis):
+            if not _arrays.is_tracked(axis):
                 _checks.warn(
                     f"Devices along {axis!r} clip apart and draw the same noise, which"
                     " voids the guarantee unless they hold the same params and batch."

@@ -11,9 +11,8 @@ import optax
 from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks, _random
-from jaxopt_pd._sparse import devices, indexing
-from jaxopt_pd._sparse.opaque import Advising
+from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
+from jaxopt_pd._rows.guard import Advising
 
 # One float32 normal takes few enough values that a row noised by a single draw could be
 # told from one noised by several, which would show that it was never read.
@@ -76,7 +75,7 @@ def checked(table: DeferredTable) -> DeferredTable:
 
 def split_axes(table: DeferredTable) -> frozenset[Hashable]:
     """The `shard_map` axes along which devices hold other rows, but the same key."""
-    return devices.axes_of(table.unpaid) - devices.axes_of(table.key)
+    return _arrays.axes_of(table.unpaid) - _arrays.axes_of(table.key)
 
 
 def _key(table: DeferredTable, stream: _random.Stream, index: int = 0) -> jax.Array:
@@ -99,15 +98,15 @@ def is_due(table: DeferredTable, paid: jax.Array, rows: jax.Array) -> jax.Array:
 def _owed(table: DeferredTable, paid: jax.Array, noise: jax.Array) -> jax.Array:
     """Scales standard `noise` to the variance that has built up since `paid`."""
     deviation = jnp.sqrt(jnp.maximum(_debt(table, paid), 0)).astype(noise.dtype)
-    return indexing.spread(deviation, noise) * noise
+    return _arrays.over_rows(deviation, noise) * noise
 
 
 def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
     """Rows with the noise that they are owed. Within a step, an id has one value."""
-    table = jax.tree.map(lambda x: indexing.on_mesh_of(unpaid, x), table)
-    rows = indexing.take(unpaid, ids, mode="clip")
+    table = jax.tree.map(lambda x: _arrays.on_mesh_of(unpaid, x), table)
+    rows = _kernels.take(unpaid, ids, mode="clip")
     noise = _random.normal(_key(table, _random.Stream.READ), rows, ids)
-    owed = _owed(table, indexing.take(table.paid, ids, mode="clip"), noise)
+    owed = _owed(table, _kernels.take(table.paid, ids, mode="clip"), noise)
     # XLA would draw again for each use of the rows, but it does not repeat a division.
     return rows + owed / jnp.where(jnp.isnan(rows), rows, 1)
 
@@ -170,7 +169,7 @@ def defer(params: optax.Params, tables: Any, key: chex.PRNGKey) -> optax.Params:
 
     def convert(index: int, path: Any, leaf: Any) -> DeferredTable:
         leaf = jnp.asarray(leaf)
-        if not leaf.ndim or not indexing.is_wide(leaf.dtype):
+        if not leaf.ndim or not _arrays.is_wide(leaf.dtype):
             raise ValueError(
                 f"tables chooses params{keystr(path)}, {leaf.dtype} of shape"
                 f" {leaf.shape}, but a deferred table needs rows of at least float32:"
@@ -188,7 +187,7 @@ def defer(params: optax.Params, tables: Any, key: chex.PRNGKey) -> optax.Params:
 @jax.jit
 def _settled(rows: jax.Array, key: jax.Array, draws: jax.Array) -> DeferredTable:
     """A table that is owed nothing, on a copy of `rows`."""
-    paid = indexing.shard_like(rows, jnp.zeros((len(rows), 2), jnp.float32))
+    paid = _xla.shard_like(rows, jnp.zeros((len(rows), 2), jnp.float32))
     return DeferredTable(jnp.copy(rows), paid, jnp.zeros(2, jnp.float32), key, draws)
 
 

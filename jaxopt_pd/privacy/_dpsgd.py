@@ -11,10 +11,10 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks, _random
-from jaxopt_pd._sparse import devices, indexing, layout
-from jaxopt_pd._sparse.opaque import is_opaque
-from jaxopt_pd._sparse.rows import SparseRows
+from jaxopt_pd import _arrays, _checks, _random
+from jaxopt_pd._optim import layout
+from jaxopt_pd._rows.guard import is_opaque
+from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _clipping, _conditions, _deferred
 from jaxopt_pd.privacy._clipping import ClippedSum
 
@@ -50,7 +50,7 @@ class Mechanism:
 
     def split_axes(self, params: optax.Params) -> frozenset[Hashable]:
         """The `shard_map` axes along which each device holds a part of `params`."""
-        return devices.axes_of(params) - self.batch_axes
+        return _arrays.axes_of(params) - self.batch_axes
 
     def init(self, params: optax.Params) -> PrivateState:
         _conditions.check_wrappers()
@@ -85,9 +85,9 @@ class Mechanism:
         if self.axis_name is None:
             return total, tables
 
-        axes = devices.axes_of(jax.lax.axis_index(self.axis_name))
+        axes = _arrays.axes_of(jax.lax.axis_index(self.axis_name))
         sums = [x.values if isinstance(x, SparseRows) else x for x in total.sums]
-        if any(x.size and not axes <= devices.axes_of(x) for x in sums):
+        if any(x.size and not axes <= _arrays.axes_of(x) for x in sums):
             raise ValueError(
                 f"grads are the same along {self.axis_name!r}: the batch is not split"
                 " over it, or shard_map has summed the examples of different devices"
@@ -236,7 +236,7 @@ def dpsgd(
     @jax.jit
     def init_descent(params: optax.Params) -> optax.OptState:
         # The momentum has the dtype of the private gradient, not that of the weights.
-        return layout.init_by_row(descent.init, jax.tree.map(indexing.wide, params))
+        return layout.init_by_row(descent.init, jax.tree.map(_arrays.widen, params))
 
     def init(params: optax.Params) -> optax.OptState:
         return private.init(params), init_descent(params)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxopt_pd._sparse.opaque import Opaque
+from jaxopt_pd._rows.guard import Opaque
 
 _ADVICE = (
     "per-example gradients go to jaxopt_pd.privatize, dpsgd or lazy_dpsgd, first in the"

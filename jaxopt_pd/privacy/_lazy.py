@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks, _random
-from jaxopt_pd._sparse import compensated, indexing, merge
-from jaxopt_pd._sparse.opaque import Opaque
-from jaxopt_pd._sparse.rows import SparseRows
+from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
+from jaxopt_pd._rows import compensated
+from jaxopt_pd._rows.guard import Opaque
+from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _conditions, _deferred
 from jaxopt_pd.privacy._deferred import DeferredTable, is_deferred
 from jaxopt_pd.privacy._dpsgd import Mechanism, PrivateState, advance
@@ -33,7 +33,7 @@ class Overwrite(
     rows: jax.Array
 
     def __radd__(self, table: jax.Array) -> jax.Array:
-        return indexing.put(table, self.numbers - 1, self.rows)
+        return _kernels.put(table, self.numbers - 1, self.rows)
 
 
 def lazy_dpsgd(
@@ -97,20 +97,20 @@ def lazy_dpsgd(
             )
         # An entry of the sum has the id of the same entry of the reads, or none. Rows
         # are summed first, since one example's step alone may round to nothing.
-        owner = merge.owners(reads.ids, total.num_rows)
-        ids = merge.distinct(reads.ids, owner)
-        segments = jnp.where(indexing.replicated(total.ids) < 0, -1, owner)
-        sums = merge.total(total.values, segments, len(owner))
+        owner = _kernels.first_positions(reads.ids, total.num_rows)
+        ids = _kernels.distinct(reads.ids, owner)
+        segments = jnp.where(_arrays.replicated(total.ids) < 0, -1, owner)
+        sums = _kernels.sum_by(total.values, segments, len(owner))
         step = mechanism.mean(sums) * -jnp.asarray(lr, sums.dtype)
 
-        stored = indexing.take(table.unpaid, ids, mode="clip")
-        paid = indexing.take(table.paid, ids, mode="clip")
+        stored = _kernels.take(table.unpaid, ids, mode="clip")
+        paid = _kernels.take(table.paid, ids, mode="clip")
         # A read of older params must not undo what has been written since.
         pays = (reads.draw == table.draws) & _deferred.is_due(table, paid, stored)
-        rows = indexing.keep(pays, reads.rows, stored) + step
-        paid = indexing.keep(~pays, paid, table.variance[None])
+        rows = _arrays.where_rows(pays, reads.rows, stored) + step
+        paid = _arrays.where_rows(~pays, paid, table.variance[None])
         # Both passes read the ledger, and `rows` come after both.
-        ids = indexing.after(jnp.isnan(rows.sum()), ids)
+        ids = _xla.depend_on(jnp.isnan(rows.sum()), ids)
         high, low = table.variance
         variance = jnp.stack(compensated.add(high, low, deviation(lr) ** 2))
         return DeferredTable(

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_pd import _checks
-from jaxopt_pd._sparse import indexing
-from jaxopt_pd._sparse.rows import SparseRows
+from jaxopt_pd import _arrays, _checks
+from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy._forms import ExampleFactors, ExampleRows
 
 # The default on a GPU or TPU rounds to 10 or 7 bits, which would let a norm fall short.
@@ -46,7 +45,7 @@ def measure(leaf: Any) -> Measured:
 def _split(x: Any, kept: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`scale`, `x / scale` and its sum of squares, over all but the first axes."""
     _checks.real("grads", x)
-    x = indexing.wide(x)
+    x = _arrays.widen(x)
     info = jnp.finfo(x.dtype)
 
     def flat(x: jax.Array) -> jax.Array:  # One long axis reduces faster than several.
@@ -54,12 +53,14 @@ def _split(x: Any, kept: int) -> tuple[jax.Array, jax.Array, jax.Array]:
 
     # Within these limits neither the scale nor its reciprocal is flushed to zero.
     scale = jnp.clip(abs(flat(x)).max(-1, initial=0), info.tiny**0.5, info.max / 2**20)
-    unit = x * indexing.spread(1 / scale, x)
+    unit = x * _arrays.over_rows(1 / scale, x)
     return scale, unit, (flat(unit) ** 2).sum(-1)
 
 
 def _weigh(weight: jax.Array, x: jax.Array) -> jax.Array:
-    return indexing.keep(weight != 0, x * indexing.spread(weight.astype(x.dtype), x))
+    return _arrays.where_rows(
+        weight != 0, x * _arrays.over_rows(weight.astype(x.dtype), x)
+    )
 
 
 def _of_rows(leaf: ExampleRows) -> Measured:
@@ -106,8 +107,8 @@ def _of_factors(leaf: ExampleFactors) -> Measured:
 
     def weighted_sum(weight: jax.Array) -> jax.Array:
         counted = weight != 0
-        sides = _weigh(_weigh(weight, share), left), indexing.keep(counted, right)
-        sharding = indexing.explicit_sharding(left) or indexing.explicit_sharding(right)
+        sides = _weigh(_weigh(weight, share), left), _arrays.where_rows(counted, right)
+        sharding = _arrays.explicit_sharding(left) or _arrays.explicit_sharding(right)
         return _einsum(
             "ti,tj->ij",
             *(lax.collapse(side, 0, 2) for side in sides),

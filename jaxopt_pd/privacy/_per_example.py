@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxopt_pd._sparse import indexing
-from jaxopt_pd._sparse.grad import as_rows, refuse_wide_integers
-from jaxopt_pd._sparse.reads import Lookup, Product
-from jaxopt_pd._sparse.tapped import Tap, TappedLoss
+from jaxopt_pd import _arrays
+from jaxopt_pd._autodiff.grad import as_rows, refuse_wide_integers
+from jaxopt_pd._autodiff.reads import Lookup, Product
+from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd.privacy import _clipping, _deferred
 from jaxopt_pd.privacy._forms import ExampleArray, ExampleFactors, ExampleRows, Reads
 
@@ -77,7 +77,7 @@ def per_example_grad(
             _, aux, parts = loss.differentiate([f is not None for f in forms], fetch)
 
             def real(x: jax.Array) -> jax.Array:
-                return x if is_real is None else indexing.keep(is_real, x)
+                return x if is_real is None else _arrays.where_rows(is_real, x)
 
             for i, form in enumerate(forms):
                 if form is ExampleRows:
@@ -150,7 +150,7 @@ def _factors(taps: list[Tap], shape: tuple[int, ...]) -> list[jax.Array]:
         else:
             pair = gradient, record["inputs"]
         for side, factor, width in zip(sides, pair, shape, strict=True):
-            side.append(indexing.wide(factor).reshape(-1, width))
+            side.append(_arrays.widen(factor).reshape(-1, width))
     return [jnp.concatenate(side) for side in sides]
 
 

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks
-from jaxopt_pd._sparse import indexing, merge
-from jaxopt_pd._sparse.opaque import Opaque
+from jaxopt_pd import _arrays, _checks, _kernels, _xla
+from jaxopt_pd._rows.guard import Opaque
 
 
 class SparseRows(
@@ -76,15 +75,15 @@ class SparseRows(
 
         The length stays, as `jit` requires: freed entries become zeros with id -1.
         """
-        owner = merge.owners(self.ids, self.shape[0])
-        values = merge.total(self.values, owner, owner.size)
-        return with_entries(self, merge.distinct(self.ids, owner), values)
+        owner = _kernels.first_positions(self.ids, self.shape[0])
+        values = _kernels.sum_by(self.values, owner, owner.size)
+        return with_entries(self, _kernels.distinct(self.ids, owner), values)
 
     def to_dense(self) -> jax.Array:
         """The whole table, summed in at least float32 and rounded once."""
         if not jnp.issubdtype(self.dtype, jnp.inexact):
             return jnp.zeros(self.shape, self.dtype) + self
-        return merge.total(self.values, self.ids, self.shape[0]).astype(self.dtype)
+        return _kernels.sum_by(self.values, self.ids, self.shape[0]).astype(self.dtype)
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # how the built-in sum starts
@@ -100,11 +99,11 @@ class SparseRows(
         table = jnp.asarray(other)
         if not jnp.issubdtype(table.dtype, jnp.inexact):
             table = table.astype(jnp.result_type(table, self.values))
-        elif not indexing.is_wide(table.dtype):
+        elif not _arrays.is_wide(table.dtype):
             rows = self.merge()
-            old = indexing.take(table, rows.ids).astype(rows.dtype)
-            return indexing.put(table, ids_to_write(rows), old + rows.values)
-        return indexing.add(table, ids_to_write(self), self.values)
+            old = _kernels.take(table, rows.ids).astype(rows.dtype)
+            return _kernels.put(table, ids_to_write(rows), old + rows.values)
+        return _kernels.add(table, ids_to_write(self), self.values)
 
     __radd__ = __add__
 
@@ -143,7 +142,7 @@ def after_loss(rows: SparseRows, done: jax.Array) -> SparseRows:
 
 def ids_to_write(rows: SparseRows) -> jax.Array:
     """The ids, once the loss has read the table. Merging need not wait for that."""
-    return indexing.after(*map(indexing.replicated, (rows._loss_done, rows.ids)))
+    return _xla.depend_on(*map(_arrays.replicated, (rows._loss_done, rows.ids)))
 
 
 def with_entries(rows: SparseRows, ids: jax.Array, values: jax.Array) -> SparseRows:
@@ -156,9 +155,7 @@ def join(parts: list[SparseRows]) -> SparseRows:
     if len(parts) == 1:
         return parts[0]
     fields = zip(*((p.ids, p.values, p._loss_done) for p in parts), strict=True)
-    ids, values, done = (
-        jnp.concatenate([*map(indexing.replicated, f)]) for f in fields
-    )
+    ids, values, done = (jnp.concatenate([*map(_arrays.replicated, f)]) for f in fields)
     return after_loss(SparseRows(ids, values, parts[0].num_rows), done)
 
 

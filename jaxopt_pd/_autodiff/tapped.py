@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_pd import _checks
-from jaxopt_pd._sparse import devices, indexing, jaxprs, rows
-from jaxopt_pd._sparse.reads import Lookup, Product, Record
+from jaxopt_pd import _arrays, _borrowed, _checks
+from jaxopt_pd._autodiff import jaxprs
+from jaxopt_pd._autodiff.reads import Lookup, Product, Record
+from jaxopt_pd._rows import sparse_rows
 
 
 class Tap(NamedTuple):
@@ -41,12 +42,12 @@ class TappedLoss:
         # Under shard_map JAX would sum, over devices, the gradient of a leaf that they
         # share. For taps, which belong to different rows on each, that is meaningless.
         # Along an axis that splits the params, one loss is that of one model.
-        split_axes = devices.axes_of(self._leaves)
-        data_axes = devices.axes_of(self._traced.consts) - split_axes
-        data_axes |= devices.varying_axes(self._traced.out_avals[0])
+        split_axes = _arrays.axes_of(self._leaves)
+        data_axes = _arrays.axes_of(self._traced.consts) - split_axes
+        data_axes |= _borrowed.varying_axes(self._traced.out_avals[0])
         self._axes = data_axes - split_axes
         if data_axes:
-            self._leaves = [devices.vary(leaf, data_axes) for leaf in self._leaves]
+            self._leaves = [_arrays.vary(leaf, data_axes) for leaf in self._leaves]
             self._trace()
 
         self.uses: list[list[jaxprs.Use]] = [[] for _ in leaves]
@@ -89,7 +90,7 @@ class TappedLoss:
     def warn_if_large(self, leaf: int, name: str) -> None:
         """For a leaf that gets a dense gradient although it is looked up."""
         shape = self._leaves[leaf].shape
-        if self.lookups(leaf) and rows.is_large(shape):
+        if self.lookups(leaf) and sparse_rows.is_large(shape):
             _checks.warn(
                 f"params{name}, of shape {shape}, is looked up but also read whole by"
                 f" {self.whole_reads(leaf)}, so its gradient is dense and a step costs"
@@ -99,7 +100,7 @@ class TappedLoss:
     def _zero_tap(self, use: jaxprs.Use) -> jax.Array:
         assert use.read is not None
         zero = jnp.zeros(use.loops + use.read.tap.shape, use.read.tap.dtype)
-        return devices.vary(indexing.on_mesh_of(self._leaves[use.leaf], zero), use.axes)
+        return _arrays.vary(_arrays.on_mesh_of(self._leaves[use.leaf], zero), use.axes)
 
     def differentiate(
         self, tapped: Sequence[bool], fetch: Mapping[int, jaxprs.Fetch] | None = None
@@ -121,7 +122,7 @@ class TappedLoss:
             outputs, records = jaxprs.run(self._traced, inputs, uses, taps)
             # If the loss was averaged over devices, this keeps each device's gradient
             # at the scale that pmean expects.
-            return devices.vary(outputs[0], self._axes), (outputs, records)
+            return _arrays.vary(outputs[0], self._axes), (outputs, records)
 
         gradient = jax.grad(evaluate, argnums=(0, 1), has_aux=True)
         (by_leaf, by_tap), ((loss, *computed), records) = gradient(dense, zeros)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 
-from jaxopt_pd._sparse import indexing
+from jaxopt_pd import _xla
 
 
 def shape_of(x: Any) -> jax.ShapeDtypeStruct:
@@ -48,7 +48,7 @@ def check_shape(path: KeyPath, given: tuple[int, ...], wanted: tuple[int, ...]) 
         )
 
 
-def row_owners(
+def tables_of_state(
     init: Callable[[Any], Any], tree: Any, tables: list[Any], state: Any
 ) -> list[int | None]:
     """For each leaf of `state`, the index of the table whose rows it follows, or None.
@@ -101,12 +101,12 @@ def init_by_row(init: Callable[[Any], Any], params: Any, is_table: Any = None) -
     tables, tree = jax.tree.flatten(params, is_leaf=is_table)
     leaves, state_tree = jax.tree.flatten(state)
     return state_tree.unflatten(
-        x if i is None else indexing.shard_like(jax.tree.leaves(tables[i])[-1], x)
-        for x, i in zip(leaves, row_owners(init, tree, tables, state), strict=True)
+        x if i is None else _xla.shard_like(jax.tree.leaves(tables[i])[-1], x)
+        for x, i in zip(leaves, tables_of_state(init, tree, tables, state), strict=True)
     )
 
 
-def records(state: Any) -> Iterator[Any]:
+def named_tuples(state: Any) -> Iterator[Any]:
     """Every named tuple within `state`, outermost first."""
 
     def is_record(node: Any) -> bool:
@@ -115,4 +115,4 @@ def records(state: Any) -> Iterator[Any]:
     for node in jax.tree.leaves(state, is_leaf=is_record):
         if is_record(node):
             yield node
-            yield from records(list(node))
+            yield from named_tuples(list(node))

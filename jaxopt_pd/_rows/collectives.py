@@ -6,9 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 from jax import lax
 
-from jaxopt_pd._borrowed import varying_axes
-from jaxopt_pd._sparse.opaque import Opaque
-from jaxopt_pd._sparse.rows import SparseRows, ids_to_write
+from jaxopt_pd._rows.guard import Opaque
+from jaxopt_pd._rows.sparse_rows import SparseRows, ids_to_write
 
 
 @runtime_checkable
@@ -16,22 +15,6 @@ class Joinable(Protocol):
     """A record of the batch, which is joined across devices and not averaged."""
 
     def _join_devices(self, axis_name: Hashable) -> Any: ...
-
-
-def axes_of(tree: Any) -> frozenset[Hashable]:
-    """The `shard_map` axes over which any array in `tree` differs."""
-    return varying_axes(*map(jax.typeof, jax.tree.leaves(tree)))
-
-
-def is_tracked(axis: Hashable) -> bool:
-    """Whether types tell what differs along `axis`. Under `pmap` they do not."""
-    return bool(axes_of(lax.axis_index(axis)))
-
-
-def vary(x: Any, axes: frozenset[Hashable]) -> Any:
-    """Marks `x` as each device's own, so that JAX does not sum its gradient."""
-    missing = axes - varying_axes(jax.typeof(x))
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
 def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
-from jaxopt_pd._sparse import indexing, layout, refusals
-from jaxopt_pd._sparse.block import Block
-from jaxopt_pd._sparse.opaque import Opaque, is_opaque
-from jaxopt_pd._sparse.rows import SparseRows
+from jaxopt_pd import _arrays
+from jaxopt_pd._optim import layout, refusals
+from jaxopt_pd._optim.block import Block
+from jaxopt_pd._rows.guard import Opaque, is_opaque
+from jaxopt_pd._rows.sparse_rows import SparseRows
 
 
 class BlockInfo(NamedTuple):
@@ -102,13 +103,13 @@ def on_rows(tx: Any, *, row_local: bool) -> optax.GradientTransformationExtraArg
             layout.shape_of(block.source if table is None else table)
             for block, table in zip(parts, tables, strict=True)
         ]
-        owners = layout.row_owners(tx.init, tree, shapes, state)
+        owners = layout.tables_of_state(tx.init, tree, shapes, state)
         leaves, state_tree = jax.tree.flatten(state)
 
         def gather(block: Block, table: Any) -> jax.Array:
             rows = block.gather(table)
             # Rows that are not real must add nothing to a norm.
-            return rows if row_local else indexing.keep(block.touched, rows)
+            return rows if row_local else _arrays.where_rows(block.touched, rows)
 
         def run(grads: Any, state: Any, rows: Any, infos: Any) -> tuple[Any, Any]:
             rows = rows and tree.unflatten(rows)

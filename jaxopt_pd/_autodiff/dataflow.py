@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxopt_pd._sparse.jaxprs import Body, open_body
+from jaxopt_pd._autodiff.jaxprs import Body, open_body
 
 Labels = frozenset[str]
 Rule = Callable[[core.JaxprEqn, list[Labels]], Labels]

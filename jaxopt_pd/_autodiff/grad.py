@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_pd import _checks
-from jaxopt_pd._sparse import rows
-from jaxopt_pd._sparse.tapped import Tap, TappedLoss
+from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
+from jaxopt_pd._rows import sparse_rows
 
 
 def value_and_grad(
@@ -46,7 +46,7 @@ def value_and_grad(
         value, aux, gradients = loss.differentiate(is_table)
         done = jnp.isnan(value)
         grads = tree.unflatten(
-            rows.after_loss(as_rows(gradient, leaf), done) if flag else gradient
+            sparse_rows.after_loss(as_rows(gradient, leaf), done) if flag else gradient
             for gradient, leaf, flag in zip(gradients, leaves, is_table, strict=True)
         )
         return ((value, aux) if has_aux else value), grads
@@ -113,6 +113,12 @@ def refuse_wide_integers(arguments: Any) -> None:
             _checks.fits_int32("The integer arguments of fun", leaf)
 
 
-def as_rows(taps: list[Tap], table: Any) -> rows.SparseRows:
-    parts = [rows.SparseRows(t.record["ids"], t.gradient, len(table)) for t in taps]
-    return rows.join(parts) if parts else rows.no_rows(table.shape, table.dtype)
+def as_rows(taps: list[Tap], table: Any) -> sparse_rows.SparseRows:
+    parts = [
+        sparse_rows.SparseRows(t.record["ids"], t.gradient, len(table)) for t in taps
+    ]
+    return (
+        sparse_rows.join(parts)
+        if parts
+        else sparse_rows.no_rows(table.shape, table.dtype)
+    )

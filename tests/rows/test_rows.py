@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_pd as jpd
-from jaxopt_pd._sparse import merge
+from jaxopt_pd._kernels import repeats as merge
 from tests.helpers import assert_close, assert_identical
 
 METHODS = {
@@ -37,7 +37,9 @@ def test_each_way_to_merge_finds_the_first_position(method, seed, size, num_rows
 @pytest.mark.parametrize("stride", [1, 2**10, 2**18, 46368])
 def test_election_settles_regular_ids(stride):
     ids = np.tile(np.arange(4000, dtype=np.int32) * stride, 2)
-    np.testing.assert_array_equal(merge.owners(ids, 2**31 - 2), np.arange(8000) % 4000)
+    np.testing.assert_array_equal(
+        merge.first_positions(ids, 2**31 - 2), np.arange(8000) % 4000
+    )
 
 
 @given(st.integers(0, 10**6), st.sampled_from([0, 9, 200]), st.sampled_from([3, 5000]))

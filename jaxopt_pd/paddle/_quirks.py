@@ -1,4 +1,4 @@
-"""Two of Paddle's kernels with their quirks, for those who port a run."""
+"""Paddle's `heter_ps` and `dpsgd` kernels, whose quirks must not be defaults."""
 
 from typing import Any
 
@@ -9,16 +9,14 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks, _random
+from jaxopt_pd._arrays import widen
 from jaxopt_pd._ctr.optimizer import table_optimizer
 from jaxopt_pd._ctr.table import FeatureTable
+from jaxopt_pd._rows.guard import is_opaque
+from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import paddle_adagrad
 from jaxopt_pd._rules.rule import row_mean
-from jaxopt_pd._sparse.indexing import wide
-from jaxopt_pd._sparse.opaque import is_opaque
-from jaxopt_pd._sparse.rows import SparseRows
 from jaxopt_pd.privacy._dpsgd import PrivateState, advance
-
-__all__ = ["dpsgd", "heter_ps"]
 
 
 def heter_ps(
@@ -118,8 +116,8 @@ def dpsgd(
     ) -> tuple[optax.Updates, PrivateState]:
         def step(index: int, g: Any, w: Any) -> jax.Array:
             if isinstance(g, SparseRows):  # With params, the table keeps its sharding.
-                g = g.to_dense() if w is None else jnp.zeros_like(wide(w)) + g
-            g = wide(g)
+                g = g.to_dense() if w is None else jnp.zeros_like(widen(w)) + g
+            g = widen(g)
             lr, limit, size, deviation = (
                 jnp.asarray(x, g.dtype)
                 for x in (schedule(state.count), clip, batch_size, sigma)

@@ -5,8 +5,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxopt_pd import _checks
-from jaxopt_pd._sparse import indexing
+from jaxopt_pd import _arrays, _checks, _kernels
 
 
 def lookup(
@@ -43,23 +42,23 @@ def lookup(
     num_rows = _checks.num_rows(table.shape[0], "the number of rows of table")
     if combiner and ids.ndim == 0:
         raise ValueError("combiner pools the last axis of ids, got a single id.")
-    rows = indexing.take(table, ids)
+    rows = _kernels.take(table, ids)
     if combiner is None and weights is None:
         return rows
 
-    rows = indexing.wide(rows)
+    rows = _arrays.widen(rows)
     weights = jnp.ones(ids.shape) if weights is None else jnp.asarray(weights)
     if weights.shape != ids.shape:
         raise ValueError(
             f"weights must have the shape of ids, {ids.shape}, got {weights.shape}."
         )
-    weights = jnp.where(indexing.in_range(ids, num_rows), weights.astype(rows.dtype), 0)
-    result = rows * indexing.spread(weights, rows)
+    weights = jnp.where(_arrays.in_range(ids, num_rows), weights.astype(rows.dtype), 0)
+    result = rows * _arrays.over_rows(weights, rows)
     if combiner:
         result = result.sum(axis=ids.ndim - 1)
     if combiner == "mean":
         total = weights.sum(axis=-1)
-        result /= indexing.spread(jnp.where(total == 0, 1, total), result)
-        result = indexing.keep(total != 0, result)
+        result /= _arrays.over_rows(jnp.where(total == 0, 1, total), result)
+        result = _arrays.where_rows(total != 0, result)
     is_float = jnp.issubdtype(table.dtype, jnp.inexact)
     return result.astype(table.dtype) if is_float else result

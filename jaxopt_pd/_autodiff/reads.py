@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_pd import _checks
-from jaxopt_pd._sparse import indexing
+from jaxopt_pd import _arrays, _checks
 
 _Mode = lax.GatherScatterMode
 Record = dict[str, jax.Array]
@@ -60,14 +59,16 @@ class Lookup:
         inside = jnp.ones(self.batch_shape, bool)
         for column, axis in enumerate(axes):
             positions = self.table.shape[axis] - self.sizes[axis] + 1
-            inside &= indexing.in_range(starts[..., column], positions)
+            inside &= _arrays.in_range(starts[..., column], positions)
         read_ids = jnp.clip(starts[..., axes.index(0)], 0, self.table.shape[0] - 1)
         ids = read_ids if self.mode == _Mode.CLIP else jnp.where(inside, read_ids, -1)
 
         rows = fetch(read_ids)
         tapped = rows + tap
         if self.mode == _Mode.FILL_OR_DROP:
-            tapped = indexing.keep(inside, tapped, jnp.asarray(self.fill, rows.dtype))
+            tapped = _arrays.where_rows(
+                inside, tapped, jnp.asarray(self.fill, rows.dtype)
+            )
         record = {"ids": ids, "read_ids": read_ids, "rows": rows}
         return self._cut(tapped, starts), record
 

@@ -8,8 +8,9 @@ import numpy as np
 from jax.extend import core
 
 from jaxopt_pd import _checks
-from jaxopt_pd._sparse import dataflow, layout
-from jaxopt_pd._sparse.dataflow import Labels
+from jaxopt_pd._autodiff import dataflow
+from jaxopt_pd._autodiff.dataflow import Labels
+from jaxopt_pd._optim import layout
 
 # Numbers of rows at which an update is traced: primes, which no other axis will have.
 PROBED_ROWS = 7919, 7927
@@ -63,7 +64,7 @@ _ROUNDING = {"floor", "ceil", "round", "and", "shift_right_logical", "lt", "gt"}
 
 
 def check_state(state: Any) -> None:
-    for record in layout.records(state):
+    for record in layout.named_tuples(state):
         name = type(record).__name__
         if reason := _REASONS.get(name):
             raise ValueError(f"sparse(tx) cannot run a tx that holds {name}: {reason}")

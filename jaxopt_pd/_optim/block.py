@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_pd._sparse import indexing, merge
-from jaxopt_pd._sparse.rows import SparseRows, with_entries
+from jaxopt_pd import _arrays, _kernels
+from jaxopt_pd._rows.sparse_rows import SparseRows, with_entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Block:
     def of(cls, source: Any, touched: jax.Array | None = None) -> "Block":
         if not isinstance(source, SparseRows):
             source = jnp.asarray(source)
-            touched = indexing.any_in_row(source) if touched is None else touched
-            return cls(source, indexing.wide(source), touched)
+            touched = _arrays.any_in_row(source) if touched is None else touched
+            return cls(source, _arrays.widen(source), touched)
         if source.shape[0] <= source.ids.size:  # Then the table is the smaller block.
-            sums = merge.total(source.values, source.ids, source.num_rows)
+            sums = _kernels.sum_by(source.values, source.ids, source.num_rows)
             return cls(source, sums, _listed(source))
         merged = source.merge()
         return cls(source, merged.values, merged.ids >= 0, merged.ids)
@@ -43,31 +43,31 @@ class Block:
         """The block's rows of `table`. Those that are not touched hold anything."""
         if self.ids is None:
             return jnp.asarray(table)
-        return indexing.take(table, self.ids, mode="clip")
+        return _kernels.take(table, self.ids, mode="clip")
 
     def scatter(self, table: Any, rows: jax.Array) -> jax.Array:
         """`table` with its touched rows replaced."""
         if self.ids is None:
-            return indexing.keep(self.touched, rows.astype(table.dtype), table)
-        return indexing.put(table, self.ids, rows)
+            return _arrays.where_rows(self.touched, rows.astype(table.dtype), table)
+        return _kernels.put(table, self.ids, rows)
 
     def align(self, other: SparseRows, default: float) -> jax.Array:
         """The sums of `other` at the block's rows, and `default` where it has none."""
         if self.ids is None:
             size, segments = other.num_rows, other.ids
         else:
-            both = jnp.concatenate([self.ids, indexing.replicated(other.ids)])
+            both = jnp.concatenate([self.ids, _arrays.replicated(other.ids)])
             size = self.ids.size
-            segments = merge.owners(both, other.num_rows)[size:]
-        listed = merge.total(jnp.ones(segments.shape), segments, size) > 0
-        return jnp.where(listed, merge.total(other.values, segments, size), default)
+            segments = _kernels.first_positions(both, other.num_rows)[size:]
+        listed = _kernels.sum_by(jnp.ones(segments.shape), segments, size) > 0
+        return jnp.where(listed, _kernels.sum_by(other.values, segments, size), default)
 
     def to_update(self, rows: jax.Array) -> Any:
         """`rows` in the form, length and dtype of the gradient, as `lax.cond` needs."""
         is_float = jnp.issubdtype(self.source.dtype, jnp.inexact)
         rows = rows.astype(self.source.dtype) if is_float else rows
         # Adding minus zero changes no bit of any weight; plus zero would change -0.0.
-        rows = indexing.keep(self.touched, rows, -0.0)
+        rows = _arrays.where_rows(self.touched, rows, -0.0)
         if not isinstance(self.source, SparseRows):
             return rows
         ids = self.ids
@@ -76,11 +76,11 @@ class Block:
             ids = jnp.where(self.touched, jnp.arange(len(rows), dtype=jnp.int32), -1)
             ids = jnp.pad(ids, spare, constant_values=-1)
             rows = jnp.pad(
-                indexing.replicated(rows), [spare] + [(0, 0)] * (rows.ndim - 1)
+                _arrays.replicated(rows), [spare] + [(0, 0)] * (rows.ndim - 1)
             )
         return with_entries(self.source, ids, rows)
 
 
 def _listed(rows: SparseRows) -> jax.Array:
     ones = jnp.ones(rows.ids.shape, bool)
-    return indexing.put(jnp.zeros(rows.num_rows, bool), rows.ids, ones)
+    return _kernels.put(jnp.zeros(rows.num_rows, bool), rows.ids, ones)

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxopt_pd._sparse import devices, indexing
-from jaxopt_pd._sparse.reads import Lookup, Product, Record
+from jaxopt_pd import _arrays, _borrowed, _kernels
+from jaxopt_pd._autodiff.reads import Lookup, Product, Record
 
 # The position of an equation: its index, and that of the body, at each level.
 Path = tuple[int, ...]
@@ -49,7 +49,7 @@ class View:
     array: Any
     casts: tuple[Any, ...] = ()
     transposed: bool = False
-    fetch: Fetch = lambda table, ids: indexing.take(table, ids, mode="clip")
+    fetch: Fetch = lambda table, ids: _kernels.take(table, ids, mode="clip")
 
     def cast(self, x: jax.Array) -> jax.Array:
         for dtype in self.casts:
@@ -188,7 +188,7 @@ def survey(traced: Any) -> list[Use]:
             elif len(found) == 1 and (
                 read := _as_lookup(eqn, view) or _as_product(eqn, view, side)
             ):
-                axes = devices.varying_axes(eqn.outvars[0].aval)
+                axes = _borrowed.varying_axes(eqn.outvars[0].aval)
                 uses.append(Use(view.leaf, name, read, path, loops, axes))
             else:
                 note_whole(views, name)
@@ -243,7 +243,7 @@ def run(
                 followed = _follow(eqn, view)
                 results = [followed] if followed else _bind(eqn, operands)
         if path in uses:  # JAX gathers from an explicit mesh under automatic axes.
-            back = functools.partial(indexing.on_mesh_of, taps[path])
+            back = functools.partial(_arrays.on_mesh_of, taps[path])
             records[path] = jax.tree.map(back, records[path])
         env.update(zip(eqn.outvars, results, strict=True))
     return values_of(jaxpr.outvars), records
@@ -262,7 +262,7 @@ def _read(
             starts = starts[0]
         else:
             starts = jnp.asarray(starts or eqn.params["start_indices"])
-        tap = indexing.on_mesh_of(view.array, tap)
+        tap = _arrays.on_mesh_of(view.array, tap)
         rows, record = use.read.apply(
             lambda ids: view.fetch(view.array, ids), starts, tap
         )
@@ -270,7 +270,7 @@ def _read(
         wanted: Any = eqn.outvars[0].aval
         if jax.typeof(result).sharding.spec != wanted.sharding.spec:
             result = jax.sharding.reshard(result, wanted.sharding)
-    return [result], {name: devices.vary(x, use.axes) for name, x in record.items()}
+    return [result], {name: _arrays.vary(x, use.axes) for name, x in record.items()}
 
 
 def _call(
@@ -315,7 +315,7 @@ def _call(
             assert use.read is not None
             loops = taps[use.path].shape[: taps[use.path].ndim - use.read.tap.ndim]
             record = use.read.blank(loops)
-            return {name: devices.vary(x, use.axes) for name, x in record.items()}
+            return {name: _arrays.vary(x, use.axes) for name, x in record.items()}
 
         def take(branch: int) -> Outcome:
             results, records = enter(operands[1:], taps, branch)

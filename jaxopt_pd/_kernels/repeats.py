@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_pd._sparse import indexing
+from jaxopt_pd import _arrays
+from jaxopt_pd._kernels import tables
 
 _FEW = 64
 _SLOTS_PER_ID = 4
@@ -32,7 +33,7 @@ def _first_in_slot(slots: jax.Array, num_slots: int) -> jax.Array:
     position = jnp.arange(slots.size, dtype=jnp.int32)
     board = jnp.full(num_slots, slots.size, jnp.int32)
     board = board.at[slots].min(position, mode="drop", wrap_negative_indices=False)
-    return indexing.take(board, slots, mode="clip")
+    return tables.take(board, slots, mode="clip")
 
 
 def by_election(ids: jax.Array, num_rows: int) -> jax.Array:
@@ -49,7 +50,7 @@ def by_election(ids: jax.Array, num_rows: int) -> jax.Array:
         slots = (ids.astype(jnp.uint32) * multiplier >> 32 - bits).astype(jnp.int32)
         slots = jnp.where(owner < 0, slots, -1)
         winner = _first_in_slot(slots, 1 << bits)
-        won = (owner < 0) & (indexing.take(ids, winner, mode="clip") == ids)
+        won = (owner < 0) & (tables.take(ids, winner, mode="clip") == ids)
         return jnp.where(won, winner, owner), multiplier * jnp.uint32(0x2C1B3C6D)
 
     start = jnp.where(ids < 0, ids.size, -1).astype(jnp.int32), jnp.uint32(0x9E3779B1)
@@ -57,12 +58,12 @@ def by_election(ids: jax.Array, num_rows: int) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="num_rows")
-def owners(ids: jax.Array, num_rows: int) -> jax.Array:
+def first_positions(ids: jax.Array, num_rows: int) -> jax.Array:
     """For each id the first position that holds it, and -1 for padding."""
     if not ids.size:
         return ids
-    ids = indexing.replicated(ids)
-    ids = jnp.where(indexing.in_range(ids, num_rows), ids, -1)
+    ids = _arrays.replicated(ids)
+    ids = jnp.where(_arrays.in_range(ids, num_rows), ids, -1)
     if ids.size <= _FEW:
         owner = by_comparison(ids)
     else:
@@ -75,10 +76,4 @@ def owners(ids: jax.Array, num_rows: int) -> jax.Array:
 def distinct(ids: jax.Array, owner: jax.Array) -> jax.Array:
     """`ids` with -1 in place of each repeat and of padding."""
     is_owner = owner == jnp.arange(ids.size, dtype=jnp.int32)
-    return jnp.where(is_owner, indexing.replicated(ids), -1)
-
-
-def total(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
-    """Sums `values` by segment in at least float32; other segments are dropped."""
-    values = indexing.replicated(indexing.wide(values))
-    return jax.ops.segment_sum(values, indexing.replicated(segments), size)
+    return jnp.where(is_owner, _arrays.replicated(ids), -1)

@@ -1,0 +1,1 @@
+"""Sparse gradients of unchanged models: all reading of jaxprs, and taps."""

@@ -1,0 +1,1 @@
+"""Running transformations on the touched rows, and no formula."""

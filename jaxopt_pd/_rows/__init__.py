@@ -1,0 +1,1 @@
+"""`SparseRows` and its index, `lookup`, the guard, and collectives."""

@@ -1,1 +1,0 @@
-"""Sparse gradients: ids, padding, merging and devices, and no formula."""

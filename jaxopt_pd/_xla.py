@@ -1,0 +1,30 @@
+"""Every trick against XLA's optimizer. Each has a test that fails without it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_pd import _arrays, _checks
+
+
+def depend_on(event: jax.Array, ids: jax.Array) -> jax.Array:
+    """Returns `ids`, made to depend on `event`, whatever its value.
+
+    XLA copies a table unless every read of it is ordered before the scatter into it,
+    and only a true dependency orders them. No id of a row reaches either limit.
+    """
+    limit = jnp.where(event, _checks.MAX_ROWS, _checks.MAX_ROWS + 1)
+    return jnp.minimum(ids, limit.astype(jnp.int32))
+
+
+def shard_like(table: Any, x: jax.Array) -> jax.Array:
+    """Returns `x`, which has a row for each of `table`, split over devices as it is.
+
+    Under automatic mesh axes a sharding cannot be read, only inherited. The compiler
+    spreads it through this select before it drops the branch that is never taken.
+    """
+    source = table != 0 if jnp.shape(table) == x.shape else _arrays.any_in_row(table)
+    never = lax.optimization_barrier(jnp.zeros((), bool))
+    return jnp.where(_arrays.over_rows(never & source, x), jnp.zeros((), x.dtype), x)

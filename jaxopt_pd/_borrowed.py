@@ -12,7 +12,7 @@ import optax
 
 
 def _code(function: Callable[..., object]) -> CodeType:
-    return function.__code__
+    return inspect.unwrap(function).__code__
 
 
 _CHAINS = _code(optax.chain(optax.identity()).update), _code(optax.named_chain().update)
@@ -32,10 +32,10 @@ def _callers() -> Iterator[FrameType]:
 
 
 # optax tells a transformation nothing of what surrounds it; only the stack does.
-def is_called_by(wrapper: optax.GradientTransformation | optax.MultiSteps) -> bool:
-    """Whether an `init` or `update` like that of `wrapper` is running."""
-    codes = _code(wrapper.init), _code(wrapper.update)
-    return any(frame.f_code in codes for frame in _callers())
+def is_running(*functions: Callable[..., object]) -> bool:
+    """Whether one of `functions`, or a closure of the same code, is on the stack."""
+    codes = [_code(function) for function in functions]
+    return any(frame.f_code is code for frame in _callers() for code in codes)
 
 
 def is_later_in_a_chain() -> bool:

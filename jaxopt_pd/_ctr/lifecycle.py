@@ -105,15 +105,20 @@ def _shrink(init: Any, params: Any, state: Any, settings: Any) -> tuple[Any, Any
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
     leaves, state_tree = jax.tree.flatten(state)
     owners = layout.tables_of_state(init, tree, [table for _, table in named], state)
-    by_row = {path: jax.tree.leaves(table) for path, table in named}
-    for leaf, i in zip(leaves, owners, strict=True):
-        if i is not None:
-            by_row[named[i][0]].append(leaf)
+    broken = {
+        path: [~jnp.isfinite(x) for x in jax.tree.leaves(table)]
+        for path, table in named
+    }
+    for leaf, fresh, i in zip(
+        leaves, jax.tree.leaves(init(params)), owners, strict=True
+    ):
+        if i is not None:  # A running minimum, say, starts at infinity.
+            broken[named[i][0]].append(~jnp.isfinite(leaf) & (leaf != fresh))
 
     ledgers, evicted = {}, {}
     for ctr in _ctr_states(state):
         for path, ledger in jax.tree.leaves_with_path(ctr.ledgers, is_leaf=_is_ledger):
-            each = (_arrays.any_in_row(~jnp.isfinite(x)) for x in by_row[path])
+            each = map(_arrays.any_in_row, broken[path])
             is_broken = functools.reduce(jnp.logical_or, each)
             aged = counts.age(ledger, is_broken, ctr.coefficients, *settings)
             ledgers[path], evicted[path] = aged

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd import _xla
@@ -26,17 +27,30 @@ _REINIT = "Call tx.init(params), or restore the state that was saved with these 
 
 
 def check_same_leaves(state: Any, expected: Any) -> None:
-    """Compares names alone, since a checkpoint may restore a tuple as a list."""
-    given, wanted = (
-        [keystr(path, simple=True, separator=".") for path, _ in named]
-        for named in map(jax.tree.leaves_with_path, (state, expected))
-    )
+    """Compares names alone, since a tuple may be a list, or an array an NNX variable."""
+    if isinstance(state, dict | list) and hasattr(expected, "_fields"):
+        raise TypeError(
+            f"state must be a {type(expected).__name__}, got a {type(state).__name__}."
+            " Restore a checkpoint into a target, such as tx.init(params)."
+        )
+
+    def names(tree: optax.OptState) -> list[str]:
+        paths = (path for path, _ in jax.tree.leaves_with_path(tree))
+        whole = (keystr(path, simple=True, separator=".") for path in paths)
+        return [name.removesuffix(".value") for name in whole]
+
+    given, wanted = names(state), names(expected)
     if given != wanted:
         extra = [name for name in given if name not in wanted]
         lacking = [name for name in wanted if name not in given]
         raise ValueError(
-            f"state was made for other params, or by another optimizer: it has"
-            f" {extra or given}, where these params need {lacking or wanted}. {_REINIT}"
+            "state was made for other params, or by another optimizer: it has"
+            + (
+                f" {extra} and lacks {lacking}."
+                if extra or lacking
+                else f" {given}, where these params need {wanted}."
+            )
+            + f" {_REINIT}"
         )
 
 

@@ -54,6 +54,7 @@ _REASONS = {
     "AddNoiseState": _RANDOM,
     "DifferentiallyPrivateAggregateState": _RANDOM,
     "PrivateState": _RANDOM,
+    "MonitorState": "its state changes form. Chain it outside, on dense updates.",
     "CtrState": "it counts by the table's own ids. Chain it after sparse(...).",
 }
 # Their norms take in the gradient too, so the trace alone does not give them away.

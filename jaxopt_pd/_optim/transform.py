@@ -130,7 +130,19 @@ def on_rows(tx: Any, *, row_local: bool) -> optax.GradientTransformationExtraArg
                 jax.make_jaxpr(run)(*_resized(inputs, owners, count))
                 for count in refusals.PROBED_ROWS
             ]
-            labels = refusals.GRADIENT, refusals.STORED, refusals.STORED, frozenset()
+            # Beside tables, a dense leaf is a tower, whose rows are all touched.
+            is_sparse = [isinstance(block.source, SparseRows) for block in parts]
+            stored = [
+                refusals.STORED if flag or not any(is_sparse) else frozenset()
+                for flag in is_sparse
+            ]
+            of_state = [frozenset() if i is None else stored[i] for i in owners]
+            labels = (
+                refusals.GRADIENT,
+                of_state,
+                (params is not None and stored) or None,
+                frozenset(),
+            )
             labels = jax.tree.leaves(jax.tree.broadcast(labels, inputs))
             refusals.check_update(traces, labels, len(parts))
         steps, new_state = run(*inputs)

@@ -25,12 +25,14 @@ _WRAPPERS = {
     " examples. Add up pieces with privacy.clipped_sum": optax.MultiSteps(
         optax.identity(), 2
     ),
+    "optax.contrib.sam: it would step along gradients that have no noise. Put it after"
+    " privatize": optax.contrib.sam(optax.identity(), optax.identity()),
 }
 
 
 def check_wrappers() -> None:
     for reason, wrapper in _WRAPPERS.items():
-        if _borrowed.is_called_by(wrapper):
+        if _borrowed.is_running(wrapper.init, wrapper.update):
             raise ValueError(f"A private optimizer cannot run inside {reason}.")
 
 
@@ -44,13 +46,13 @@ def check_all_params(params: optax.Params) -> None:
         )
 
 
-def warn_if_not_first() -> None:
-    """For plain arrays, which do not show whether anything has acted on them."""
-    if _borrowed.is_later_in_a_chain():
+def warn_of_plain_arrays(*, is_beside_others: bool) -> None:
+    """Plain arrays do not show whether anything has acted on them."""
+    if is_beside_others or _borrowed.is_later_in_a_chain():
         _checks.warn(
-            "A private optimizer is not first in its chain. If what comes before the"
-            " clip mixes examples, as clip_by_global_norm or momentum do, the guarantee"
-            " is void. Move it after privatize."
+            "A private optimizer is not first in its chain, or a leaf of grads was"
+            " replaced. If what comes before the clip mixes examples, as a mean, a norm"
+            " or momentum does, the guarantee is void. Move it after privatize."
         )
 
 
@@ -85,12 +87,25 @@ def check_extra_args(
         _checks.warn(message)
 
 
-def warn_of_untyped_axes(batch_axes: frozenset[Hashable]) -> None:
-    """Without `check_vma`, a shard of a table looks like a replica of it."""
-    mesh = jax.sharding.get_abstract_mesh()
-    for axis in mesh.manual_axes:
-        if axis not in batch_axes and mesh.shape[axis] > 1:
-            if not _arrays.is_tracked(axis):
+def check_axes(
+    batch_axes: frozenset[Hashable], params: list[optax.Params], sums: list[object]
+) -> None:
+    """Each axis of devices must split the batch, split the params, or do neither."""
+    mesh, each = jax.sharding.get_abstract_mesh(), list(map(_arrays.axes_of, params))
+    for axis in (axis for axis in mesh.manual_axes if mesh.shape[axis] > 1):
+        is_split = [axis in axes for axes in each]
+        if axis in batch_axes and any(is_split):
+            message = (
+                f"params differ along axis_name={axis!r}, over which gradients are"
+                " summed and noise is shared. Unless they are replicas, that voids the"
+                " guarantee. Split tables along another mesh axis."
+            )
+            if not all(is_split):
+                raise ValueError(message)
+            _checks.warn(message)
+        elif axis not in batch_axes and not any(is_split):
+            # Without check_vma, a shard looks like a replica.
+            if axis in _arrays.axes_of(sums) or not _arrays.is_tracked(axis):
                 _checks.warn(
                     f"Devices along {axis!r} clip apart and draw the same noise, which"
                     " voids the guarantee unless they hold the same params and batch."

@@ -63,15 +63,15 @@ class Mechanism:
         """The sum over all devices, and the leaf of params for each of its leaves."""
         _checks.params(params, "A private optimizer")
         _conditions.check_wrappers()
-        _conditions.warn_of_untyped_axes(self.batch_axes)
         tables, tree = jax.tree.flatten(params, is_leaf=_deferred.is_deferred)
         shapes = [
             jnp.shape(x.unpaid if _deferred.is_deferred(x) else x) for x in tables
         ]
         leaves = jax.tree.leaves(grads, is_leaf=_clipping.is_form)
         arrays = [x for x in leaves if not is_opaque(x)]
-        if not any(map(_clipping.is_form, leaves)):
-            _conditions.warn_if_not_first()
+        is_form = list(map(_clipping.is_form, leaves))
+        if not all(is_form):
+            _conditions.warn_of_plain_arrays(is_beside_others=any(is_form))
         split_axes = self.split_axes(params)
         if isinstance(grads, ClippedSum):
             grads.check_clip(self.l2_norm_clip)
@@ -82,6 +82,7 @@ class Mechanism:
         if total.tree != tree or [x.shape for x in total.sums] != shapes:
             given = [np.shape(x) for x in arrays]
             raise _clipping.not_per_example(f"shapes {given} for params of {shapes}")
+        _conditions.check_axes(self.batch_axes, tables, total.sums)
         if self.axis_name is None:
             return total, tables
 

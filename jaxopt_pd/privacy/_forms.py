@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from jaxopt_pd import _borrowed
 from jaxopt_pd._rows.guard import Opaque
 
 _ADVICE = (
@@ -51,6 +52,15 @@ class ExampleFactors(Opaque, static=("is_masked",), advice=_ADVICE):
         return (self.left.shape[0], self.left.shape[-1], self.right.shape[-1])
 
 
+_ON_THE_HOST = np.ndarray | np.generic | float | str | tuple | list
+_MOVES = (
+    jax.device_put,
+    jax.sharding.reshard,
+    jax.lax.with_sharding_constraint,
+    jax.lax.optimization_barrier,
+)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Seal:
     """The static part of an `ExampleArray`, and what it held when it was flattened."""
@@ -82,13 +92,13 @@ class ExampleArray:
     @classmethod
     def tree_unflatten(cls, seal: _Seal, leaves: tuple[Any]) -> Any:
         (array,), is_intact = leaves, seal.is_intact
-        if seal.held is not None and isinstance(leaves[0], jax.Array | np.ndarray):
+        if seal.held is not None and isinstance(leaves[0], jax.Array | _ON_THE_HOST):
             identity, shape, trace = seal.held
             # Going into or out of jit replaces the array too, but in another trace.
             if id(array) != identity and trace == get_opaque_trace_state():
-                if array.shape != shape or not isinstance(array, jax.Array):
-                    return array  # such as a mean or a norm, or a copy on the host
-                is_intact = False
+                if not isinstance(array, jax.Array) or array.shape != shape:
+                    return array  # such as a mean or a norm
+                is_intact &= _borrowed.is_running(*_MOVES)
         return cls(array, seal.is_masked, is_intact)
 
     def intact_array(self) -> jax.Array:

@@ -188,3 +188,11 @@ def test_state_of_other_tables_is_refused():
         seen = jpd.Impressions([1], 1)
         state = tx.init({"c": table})
         apply(tx, {"b": grads_of([1])}, state, {"b": table}, impressions=seen)
+
+
+def test_state_that_starts_at_infinity_is_not_broken():
+    least = optax.GradientTransformation(
+        lambda w: jnp.full_like(w, jnp.inf), lambda g, state, _: (-g, state)
+    )
+    tx = jpd.ctr_optimizer(KEY, weight=jpd.sparse(least))
+    assert jpd.shrink(tx, *show(tx, [1]))[0].weight[1] == -1

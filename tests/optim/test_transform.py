@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import optax.experimental
 import pytest
+from flax import nnx
 
 import jaxopt_pd as jpd
 from tests.helpers import apply, assert_close, assert_identical
@@ -145,7 +146,7 @@ def test_gradients_or_state_of_another_table_are_refused():
 @pytest.mark.parametrize("tx", [jpd.rowwise_adagrad(), jpd.sparse(optax.adam(0.1))])
 def test_state_of_params_with_other_names_is_refused(tx):
     state = tx.init({"a": TABLE, "c": TABLE})
-    with pytest.raises(ValueError, match=r"has \[.*\.c'.*need \[.*\.b'"):
+    with pytest.raises(ValueError, match=r"has \[.*\.c'.*lacks \[.*\.b'"):
         tx.update({"a": GRADS, "b": GRADS}, state, {"a": TABLE, "b": TABLE})
 
 
@@ -179,3 +180,20 @@ def test_a_transformation_gets_only_the_keywords_that_it_takes():
     tx = jpd.sparse(optax.chain(strict, jpd.ftrl(0.1)))
     params, _ = apply(tx, GRADS, tx.init(TABLE), TABLE, factor=0.0)
     assert_identical(params, TABLE.at[LISTED].set(0))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_norm_of_a_tower_beside_a_table_is_whole():
+    groups = {"table": optax.adam(0.1), "tower": optax.lamb(0.1)}
+    tx = jpd.sparse(optax.partition(groups, ["table", "tower"]))
+    params, tower = [TABLE, TABLE], groups["tower"]
+    ours = apply(tx, [GRADS, TABLE**2], tx.init(params), params)[0][1]
+    assert_close(ours, apply(tower, TABLE**2, tower.init(TABLE), TABLE)[0])
+
+
+def test_state_is_matched_by_name_and_not_by_container():
+    tx, wrapped = jpd.sparse_adam(), {"a": nnx.Param(TABLE)}
+    expected = apply(tx, {"a": GRADS}, tx.init({"a": TABLE}), {"a": TABLE})
+    assert_identical(apply(tx, {"a": GRADS}, tx.init(wrapped), {"a": TABLE}), expected)
+    with pytest.raises(TypeError, match="into a target"):
+        tx.update(GRADS, tx.init(TABLE)._asdict(), TABLE)

@@ -18,6 +18,10 @@ W, X = {"w": jnp.zeros(3)}, np.float32([[3, 4, 0], [0, 0, 0.5], [3, 4, 0], [3, 4
 MASK, SUM = np.array([True, True, False, False]), np.array([0.6, 0.8, 0.5])
 
 
+MESH = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
+REPLICATED = jax.NamedSharding(MESH, P())
+
+
 def loss(params, x):
     return (params["w"] * x).sum()
 
@@ -80,6 +84,9 @@ def test_nothing_may_come_before_the_clip(before, wrap):
         lambda f: eqx.filter_jit(f)(),
         lambda f: jax.block_until_ready(f()),
         lambda f: jax.device_get(f()),
+        lambda f: jax.device_put(f(), jax.devices("cpu")[1]),
+        lambda f: jax.lax.optimization_barrier(f()),
+        lambda f: jax.jit(lambda: jax.lax.with_sharding_constraint(f(), REPLICATED))(),
         lambda f: jax.lax.cond(True, f, f),
         lambda f: jax.tree.map(lambda a, b: jnp.concatenate([a[:1], b[1:3]]), f(), f()),
     ],
@@ -103,6 +110,7 @@ def test_a_dense_leaf_reads_as_an_array():
         lambda g: jax.tree.map(jnp.square, g),
     ):
         assert_close(read(leaf), read(jnp.asarray(X)))
+    assert jax.tree.map(lambda g: float(g.max()), ours()) == {"w": 4.0}
     mean = jax.tree.map(lambda g: g.mean(0), ours())
     assert_close(
         apply(optax.trace(0.9), mean, optax.trace(0.9).init(W), W)[0], X.mean(0)
@@ -175,9 +183,8 @@ def split_by_hand(factory, noise, **options):
         return train(params, first_row, lambda x: jax.lax.psum(x, "d"))
 
     params, specs = [jnp.full((ROWS, 2), 0.01), jnp.ones(2)], [P("d"), P()]
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
     split = jax.shard_map(
-        on_device, mesh=mesh, in_specs=(specs,), out_specs=specs, **options
+        on_device, mesh=MESH, in_specs=(specs,), out_specs=specs, **options
     )
     return jax.jit(split)(params), lambda: jax.jit(train, static_argnums=2)(
         params, 0, jnp.asarray
@@ -197,3 +204,33 @@ def test_shards_that_jax_does_not_track_warn():
         split_by_hand(jpd.dpsgd, 1.0, check_vma=False)
     with pytest.warns(UserWarning, match="axis_name="):
         jax.pmap(lambda x: once(private(), {"w": x}), "d")(X[:, None])
+
+
+def test_an_axis_splits_the_batch_or_the_params():
+    def run(specs, **options):
+        def step(params, x):
+            grad = jpd.per_example_grad(lambda p, x: p[0].sum() * p[1] * x.sum())
+            return once(private(**options), grad(params, x, mask=None), params)[0]
+
+        step = jax.shard_map(
+            step, mesh=MESH, in_specs=(specs, P("d")), out_specs=P("d")
+        )
+        return jax.eval_shape(step, (jnp.ones(4), jnp.ones(())), X)
+
+    with pytest.warns(UserWarning, match="give the private optimizer axis_name="):
+        run(P())
+    with pytest.raises(ValueError, match="along another mesh axis"):
+        run((P("d"), P()), axis_name="d")
+
+
+def test_a_leaf_that_was_replaced_warns():
+    params = {"w": W["w"], "b": jnp.zeros(3)}
+    grads = jpd.per_example_grad(loss)(params, X, mask=None)
+    grads["w"] = grads["w"] - grads["w"].mean(0, keepdims=True)
+    with pytest.warns(UserWarning, match="was replaced"):
+        once(private(), grads, params)
+
+
+def test_sam_around_a_private_optimizer_is_refused():
+    with pytest.raises(ValueError, match="have no noise"):
+        optax.contrib.sam(private(), optax.sgd(1.0)).init(W)

@@ -1,46 +1,74 @@
 """Small helpers for arrays whose leading axis is rows, and for their devices."""
 
+import math
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_pd._borrowed import varying_axes
 
+Axes = frozenset[Hashable]
 
-def widen(x: Any) -> jax.Array:
+
+def widen(x: ArrayLike) -> jax.Array:
     """At least float32: a bfloat16 sum of ones stops growing at 256."""
     x = jnp.asarray(x)
-    return x if is_wide(x.dtype) else x.astype(jnp.float32)
+    return x if has_full_precision(x.dtype) else x.astype(jnp.float32)
 
 
-def is_wide(dtype: Any) -> bool:
+def has_full_precision(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact) and jnp.dtype(dtype).itemsize >= 4
 
 
-def over_rows(per_row: Any, like: Any) -> jax.Array:
+def row_size(x: jax.Array | jax.ShapeDtypeStruct) -> int:
+    return math.prod(x.shape[1:])
+
+
+def over_rows(per_row: ArrayLike, like: ArrayLike) -> jax.Array:
     """Appends axes to `per_row`, so that it broadcasts over the rows of `like`."""
     return jnp.expand_dims(per_row, range(jnp.ndim(per_row), jnp.ndim(like)))
 
 
-def where_rows(mask: Any, x: Any, otherwise: Any = None) -> jax.Array:
+def where_rows(
+    mask: ArrayLike, x: ArrayLike, otherwise: ArrayLike | None = None
+) -> jax.Array:
     """The rows of `x` under `mask`. The others are zero, even if they held NaN."""
     zero = jnp.zeros((), jnp.result_type(x))
     return jnp.where(over_rows(mask, x), x, zero if otherwise is None else otherwise)
 
 
-def any_in_row(x: Any) -> jax.Array:
-    return jnp.any(x != 0, axis=tuple(range(1, jnp.ndim(x))))
+def any_in_row(x: ArrayLike) -> jax.Array:
+    return jnp.any(jnp.not_equal(x, 0), axis=tuple(range(1, jnp.ndim(x))))
 
 
 def in_range(ids: jax.Array, num_rows: int) -> jax.Array:
     return (ids >= 0) & (ids < num_rows)
 
 
-def explicit_sharding(x: Any) -> NamedSharding | None:
+def positions(length: int) -> jax.Array:
+    return jnp.arange(length, dtype=jnp.int32)
+
+
+def resize(x: jax.Array, length: int) -> jax.Array:
+    """Cuts or pads the rows. Integers are ids or positions, so are padded with -1."""
+    if len(x) >= length:
+        return x if len(x) == length else replicated(x)[:length]
+    widths = [(0, length - len(x))] + [(0, 0)] * (x.ndim - 1)
+    fill = -1 if jnp.issubdtype(x.dtype, jnp.integer) else 0
+    return jnp.pad(replicated(x), widths, constant_values=fill)
+
+
+def concatenate(arrays: list[jax.Array], axis: int = 0) -> jax.Array:
+    if len(arrays) == 1:
+        return arrays[0]
+    return jnp.concatenate([replicated(x) for x in arrays], axis)
+
+
+def explicit_sharding(x: ArrayLike) -> NamedSharding | None:
     """The sharding in the type of `x`, if it is split over explicit mesh axes."""
     sharding = jax.typeof(x).sharding
     return sharding if any(sharding.spec) else None
@@ -54,7 +82,7 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
-def on_mesh_of(other: Any, x: jax.Array) -> jax.Array:
+def on_mesh_of(other: jax.Array, x: jax.Array) -> jax.Array:
     """Moves `x` between the explicit and the automatic view of a mesh.
 
     On the way to the explicit one it is replicated, so it had better be small.
@@ -65,7 +93,7 @@ def on_mesh_of(other: Any, x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
 
 
-def axes_of(tree: Any) -> frozenset[Hashable]:
+def axes_of(tree: object) -> Axes:
     """The `shard_map` axes over which any array in `tree` differs."""
     return varying_axes(*map(jax.typeof, jax.tree.leaves(tree)))
 
@@ -75,7 +103,7 @@ def is_tracked(axis: Hashable) -> bool:
     return bool(axes_of(lax.axis_index(axis)))
 
 
-def vary(x: Any, axes: frozenset[Hashable]) -> Any:
+def vary(x: jax.Array, axes: Axes) -> jax.Array:
     """Marks `x` as each device's own, so that JAX does not sum its gradient."""
-    missing = axes - varying_axes(jax.typeof(x))
+    missing = axes - axes_of(x)
     return lax.pcast(x, tuple(missing), to="varying") if missing else x

@@ -10,6 +10,12 @@ from types import CodeType, FrameType
 import jax.core
 import optax
 
+# The names of primitives. A test holds each against a jaxpr that JAX makes.
+CALLS = ("jit", "closed_call")
+REMAT = "remat2"
+RELABELS = ("copy", "pvary", "reshard", "sharding_constraint")
+DRAWS = ("random_bits", "threefry2x32")
+
 
 def _code(function: Callable[..., object]) -> CodeType:
     return inspect.unwrap(function).__code__

@@ -5,6 +5,7 @@ import math
 import numbers
 import traceback
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,13 +13,24 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 # Ids are int32, and the largest int32 is kept free so that it is always padding.
 MAX_ROWS = 2**31 - 2
 
 
+TreeDef = Any  # JAX exports PyTreeDef as a variable, which type checkers refuse.
+Integers = ArrayLike | Sequence["Integers"]
+Numbers = ArrayLike | Sequence["Numbers"]
+
+
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def is_tracing() -> bool:
+    """Whether operations are being staged, as under `jit`, and not run one by one."""
+    return is_traced(jax.lax.iota(np.int32, 0))
 
 
 def warn(message: str) -> None:
@@ -154,10 +166,10 @@ def real(name: str, tree: Any) -> None:
             )
 
 
-def params(value: Any, owner: str) -> None:
+def params(value: Any, needed_by: str) -> None:
     if value is None:
         raise ValueError(
-            f"{owner} needs params, got None. Call tx.update(grads, state, params)."
+            f"{needed_by} needs params, got None. Call tx.update(grads, state, params)."
         )
 
 

@@ -1,25 +1,37 @@
 """Every trick against XLA's optimizer. Each has a test that fails without it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
 
 
-def depend_on(event: jax.Array, ids: jax.Array) -> jax.Array:
-    """Returns `ids`, made to depend on `event`, whatever its value.
+def token_of(x: ArrayLike) -> jax.Array:
+    """A boolean that cannot be known before `x` is, to give to `depend_on`."""
+    return jnp.isnan(x)
+
+
+def depend_on(token: ArrayLike, ids: jax.Array) -> jax.Array:
+    """Returns `ids`, made to depend on `token`, whatever its value.
 
     XLA copies a table unless every read of it is ordered before the scatter into it,
     and only a true dependency orders them. No id of a row reaches either limit.
     """
-    limit = jnp.where(event, _checks.MAX_ROWS, _checks.MAX_ROWS + 1)
+    limit = jnp.where(token, _checks.MAX_ROWS, _checks.MAX_ROWS + 1)
     return jnp.minimum(ids, limit.astype(jnp.int32))
 
 
-def shard_like(table: Any, x: jax.Array) -> jax.Array:
+def compute_once(x: jax.Array, other: jax.Array) -> jax.Array:
+    """Returns `x`, divided by a 1 that depends on `other`, or NaN where `other` is.
+
+    XLA computes a cheap-looking `x` again for each use, but never repeats a division.
+    """
+    return x / jnp.where(jnp.isnan(other), other, 1)
+
+
+def shard_like(table: jax.Array, x: jax.Array) -> jax.Array:
     """Returns `x`, which has a row for each of `table`, split over devices as it is.
 
     Under automatic mesh axes a sharding cannot be read, only inherited. The compiler

@@ -1,16 +1,21 @@
 """Sparse gradients of unchanged models."""
 
+import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_pd import _checks
+from jaxopt_pd import _checks, _xla
+from jaxopt_pd._autodiff.reads import Lookup
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows.merged import Index
+from jaxopt_pd._rows.parts import Add, Bags
+from jaxopt_pd._rows.sparse_rows import SparseRows
 
 
 def value_and_grad(
@@ -44,10 +49,16 @@ def value_and_grad(
         if any(is_table):
             refuse_wide_integers((args, kwargs))
         value, aux, gradients = loss.differentiate(is_table)
-        done = jnp.isnan(value)
+        token = _xla.token_of(value)
+        indexes: dict[Hashable, Index] = collections.defaultdict(Index)
+
+        def as_rows(i: int) -> SparseRows:
+            listed = tuple(use.listed_ids for use in loss.uses[i] if use.read)
+            found = as_parts(gradients[i], leaves[i])
+            return sparse_rows.from_parts(found, len(leaves[i]), token, indexes[listed])
+
         grads = tree.unflatten(
-            sparse_rows.after_loss(as_rows(gradient, leaf), done) if flag else gradient
-            for gradient, leaf, flag in zip(gradients, leaves, is_table, strict=True)
+            as_rows(i) if flag else gradients[i] for i, flag in enumerate(is_table)
         )
         return ((value, aux) if has_aux else value), grads
 
@@ -113,12 +124,9 @@ def refuse_wide_integers(arguments: Any) -> None:
             _checks.fits_int32("The integer arguments of fun", leaf)
 
 
-def as_rows(taps: list[Tap], table: Any) -> sparse_rows.SparseRows:
-    parts = [
-        sparse_rows.SparseRows(t.record["ids"], t.gradient, len(table)) for t in taps
+def as_parts(taps: list[Tap], table: jax.Array) -> list[Add | Bags]:
+    _checks.num_rows(len(table), "the number of rows of a table")
+    found = [
+        t.read.as_part(t.gradient, t.record) for t in taps if isinstance(t.read, Lookup)
     ]
-    return (
-        sparse_rows.join(parts)
-        if parts
-        else sparse_rows.no_rows(table.shape, table.dtype)
-    )
+    return found or [sparse_rows.no_rows(table.shape, table.dtype)]

@@ -1,19 +1,21 @@
-"""The two uses of a parameter whose gradient has a small form.
+"""The uses of a parameter whose gradient has a small form.
 
 Each is computed with a *tap*: a zero added on the way, whose gradient is the part that
 we want. Each also leaves a *record*, the other half of the gradient.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_pd import _arrays, _checks
+from jaxopt_pd import _arrays, _checks, _kernels
+from jaxopt_pd._autodiff.views import View
+from jaxopt_pd._rows import parts
 
 _Mode = lax.GatherScatterMode
 Record = dict[str, jax.Array]
@@ -23,54 +25,75 @@ Record = dict[str, jax.Array]
 class Lookup:
     """A gather in which each slice lies within one row.
 
-    Its record has `ids`, the rows that get the gradient, and `read_ids` and `rows`,
-    what was read. The two sets of ids differ where JAX clamps a stray id on the way
-    forward and drops it on the way back.
+    Its record has `ids`, the rows that get the gradient, and `read_ids`, those that
+    were read. They differ where JAX clamps a stray id on the way forward and drops it
+    on the way back.
     """
 
     table: jax.ShapeDtypeStruct
-    batch_shape: tuple[int, ...]
+    ids_shape: tuple[int, ...]
     numbers: lax.GatherDimensionNumbers
     sizes: tuple[int, ...]
     mode: lax.GatherScatterMode = _Mode.CLIP
-    fill: Any = None
+    fill: float | None = None
     is_constant: bool = False
 
     @property
     def tap(self) -> jax.ShapeDtypeStruct:
-        shape = self.batch_shape + self.table.shape[1:]
+        shape = self.ids_shape + self.table.shape[1:]
         return jax.ShapeDtypeStruct(shape, self.table.dtype)
+
+    @property
+    def terms(self) -> int:
+        return math.prod(self.ids_shape)
+
+    @property
+    def may_be_pooled(self) -> bool:
+        """Whether it gives whole real rows, of some width, after the axes of ids."""
+        return (
+            self.sizes[1:] == self.table.shape[1:]
+            and self.numbers.start_index_map == (0,)
+            and min(self.numbers.offset_dims, default=-1) == len(self.ids_shape)
+            and _arrays.row_size(self.table) >= parts.LEAST_WIDTH
+            and jnp.issubdtype(self.table.dtype, jnp.floating)
+        )
 
     def blank(self, loops: tuple[int, ...]) -> Record:
         """The record of a branch that was not taken."""
-        ids = jnp.full(loops + self.batch_shape, -1, jnp.int32)
-        rows = jnp.zeros(loops + self.tap.shape, self.table.dtype)
-        return {"ids": ids, "read_ids": ids, "rows": rows}
+        ids = jnp.full(loops + self.ids_shape, -1, jnp.int32)
+        return {"ids": ids, "read_ids": ids}
+
+    def as_part(
+        self, gradient: jax.Array, record: Mapping[str, jax.Array]
+    ) -> parts.Add | parts.Bags:
+        """The table's gradient, from that of the tap."""
+        ids = record["ids"].ravel()
+        return parts.Add(ids, gradient.reshape(len(ids), *self.table.shape[1:]))
 
     def apply(
-        self,
-        fetch: Callable[[jax.Array], jax.Array],
-        starts: jax.Array,
-        tap: jax.Array,
+        self, view: View, starts: jax.Array, tap: jax.Array
     ) -> tuple[jax.Array, Record]:
-        """The gather's result, given a function that reads whole rows."""
+        """The gather's result."""
         starts = _checks.ids(starts)
+        record = self._record(starts)
+        rows = (view.fetch or _kernels.take)(view.array, record["read_ids"]) + tap
+        if self.mode == _Mode.FILL_OR_DROP:
+            fill = jnp.asarray(self.fill, rows.dtype)
+            rows = _arrays.where_rows(record["ids"] >= 0, rows, fill)
+        return view.cast(self._cut(rows, starts)), record
+
+    def _record(self, starts: jax.Array) -> Record:
         axes = self.numbers.start_index_map
-        inside = jnp.ones(self.batch_shape, bool)
+        inside = jnp.ones(self.ids_shape, bool)
         for column, axis in enumerate(axes):
             positions = self.table.shape[axis] - self.sizes[axis] + 1
             inside &= _arrays.in_range(starts[..., column], positions)
-        read_ids = jnp.clip(starts[..., axes.index(0)], 0, self.table.shape[0] - 1)
-        ids = read_ids if self.mode == _Mode.CLIP else jnp.where(inside, read_ids, -1)
-
-        rows = fetch(read_ids)
-        tapped = rows + tap
-        if self.mode == _Mode.FILL_OR_DROP:
-            tapped = _arrays.where_rows(
-                inside, tapped, jnp.asarray(self.fill, rows.dtype)
-            )
-        record = {"ids": ids, "read_ids": read_ids, "rows": rows}
-        return self._cut(tapped, starts), record
+        nearest = jnp.clip(starts[..., axes.index(0)], 0, self.table.shape[0] - 1)
+        ids = nearest if self.mode == _Mode.CLIP else jnp.where(inside, nearest, -1)
+        return {
+            "ids": ids,
+            "read_ids": ids if self.mode == _Mode.FILL_OR_DROP else nearest,
+        }
 
     def _cut(self, rows: jax.Array, starts: jax.Array) -> jax.Array:
         """From whole rows to the slices and the layout that the gather asked for."""
@@ -78,13 +101,100 @@ class Lookup:
         if self.sizes[1:] == self.table.shape[1:]:
             dropped = numbers.collapsed_slice_dims
             kept = tuple(n for axis, n in enumerate(self.sizes) if axis not in dropped)
-            rows = rows.reshape(self.batch_shape + kept)
+            rows = rows.reshape(self.ids_shape + kept)
             return jnp.moveaxis(rows, range(-len(kept), 0), numbers.offset_dims)
-        count = math.prod(self.batch_shape)
-        position = jnp.arange(count, dtype=jnp.int32).reshape(self.batch_shape)
+        count = math.prod(self.ids_shape)
+        position = jnp.arange(count, dtype=jnp.int32).reshape(self.ids_shape)
         starts = starts.at[..., numbers.start_index_map.index(0)].set(position)
         rows = rows.reshape(count, *self.table.shape[1:])
         return lax.gather(rows, starts, numbers, self.sizes, mode=_Mode.CLIP)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bag(Lookup):
+    """A lookup of whole rows, which are then weighted and summed over some axes of ids.
+
+    Its tap is on the sums. Its record also has `weights`, one for each id.
+    """
+
+    summed: range = range(0)
+
+    @classmethod
+    def of_last_axis(
+        cls, table: jax.ShapeDtypeStruct, ids_shape: tuple[int, ...], fill: float | None
+    ) -> "Bag":
+        rank = len(ids_shape)
+        offsets = tuple(range(rank, rank + table.ndim - 1))
+        numbers = lax.GatherDimensionNumbers(offsets, (0,), (0,))
+        mode = _Mode.CLIP if fill is None else _Mode.FILL_OR_DROP
+        sizes = (1, *table.shape[1:])
+        return cls(
+            table, ids_shape, numbers, sizes, mode, fill, summed=range(rank - 1, rank)
+        )
+
+    @property
+    def _axes(self) -> tuple[tuple[int, ...], ...]:
+        """The shape of ids, before, along and after a bag."""
+        shape, start, stop = self.ids_shape, self.summed.start, self.summed.stop
+        return shape[:start], shape[start:stop], shape[stop:]
+
+    @property
+    def tap(self) -> jax.ShapeDtypeStruct:
+        before, _, after = self._axes
+        return jax.ShapeDtypeStruct(
+            before + after + self.table.shape[1:], self.table.dtype
+        )
+
+    @property
+    def _weight_type(self) -> jnp.dtype:
+        return jnp.promote_types(self.table.dtype, jnp.float32)
+
+    def blank(self, loops: tuple[int, ...]) -> Record:
+        weights = jnp.zeros(loops + self.ids_shape, self._weight_type)
+        return super().blank(loops) | {"weights": weights}
+
+    def as_part(
+        self, gradient: jax.Array, record: Mapping[str, jax.Array]
+    ) -> parts.Add | parts.Bags:
+        before, length, after = map(math.prod, self._axes)
+        before *= math.prod(gradient.shape[: gradient.ndim - self.tap.ndim])
+        ids, weights = (
+            _arrays.replicated(record[name]).reshape(before, length, after)
+            for name in ("ids", "weights")
+        )
+        bags = parts.Bags(
+            ids, weights, gradient.reshape(before, after, *self.table.shape[1:])
+        )
+        return bags if parts.shares_vectors([bags]) else bags.entries()
+
+    def pool(
+        self, view: View, starts: jax.Array, weights: jax.Array | None, tap: jax.Array
+    ) -> tuple[jax.Array, Record]:
+        """The sums, in at least float32."""
+        record = self._record(_checks.ids(starts))
+        fill = self.fill if self.mode == _Mode.FILL_OR_DROP else None
+
+        def bags_last(x: jax.Array) -> jax.Array:
+            x = jnp.moveaxis(x, self.summed, range(-len(self.summed), 0))
+            return lax.collapse(x, x.ndim - len(self.summed))
+
+        ids, factors = jax.tree.map(bags_last, (record["read_ids"], weights))
+        if view.fetch is None:
+            sums = _kernels.pool(view.array, ids, factors, fill=fill, casts=view.casts)
+        else:
+            fetch = functools.partial(view.fetch, view.array)
+
+            def read(ids: jax.Array) -> jax.Array:
+                return view.cast(_arrays.where_rows(ids >= 0, fetch(ids), fill))
+
+            # This is one example's bag, of a batch whose size is not known here.
+            is_long = _kernels.is_worth_chunks(
+                64 * ids.size, _arrays.row_size(self.table)
+            )
+            sums = _kernels.pool_from(read, ids, factors, by_column=is_long)
+        weights = jnp.asarray(1 if weights is None else weights, self._weight_type)
+        record["weights"] = jnp.where(record["read_ids"] >= 0, weights, 0)
+        return sums + view.cast(tap).astype(sums.dtype), record
 
 
 @dataclasses.dataclass(frozen=True)

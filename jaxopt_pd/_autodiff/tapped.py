@@ -1,5 +1,6 @@
 """A loss, traced once and differentiated by taps in place of chosen leaves."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_pd import _arrays, _borrowed, _checks
-from jaxopt_pd._autodiff import jaxprs
+from jaxopt_pd._autodiff import evaluate
 from jaxopt_pd._autodiff.reads import Lookup, Product, Record
-from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._autodiff.survey import Use, survey
+from jaxopt_pd._autodiff.views import Fetch, View
+
+# From this many numbers up, a dense gradient is worth a warning.
+_LARGE = 2**18
 
 
 class Tap(NamedTuple):
@@ -50,8 +55,8 @@ class TappedLoss:
             self._leaves = [_arrays.vary(leaf, data_axes) for leaf in self._leaves]
             self._trace()
 
-        self.uses: list[list[jaxprs.Use]] = [[] for _ in leaves]
-        for use in jaxprs.survey(self._traced):
+        self.uses: list[list[Use]] = [[] for _ in leaves]
+        for use in survey(self._traced):
             self.uses[use.leaf].append(use)
 
     def _trace(self) -> None:
@@ -74,7 +79,7 @@ class TappedLoss:
 
         self._traced = jax.make_jaxpr(flat)(self._leaves)
 
-    def lookups(self, leaf: int) -> list[jaxprs.Use]:
+    def lookups(self, leaf: int) -> list[Use]:
         """The lookups of a leaf. Indexing by constants alone does not make a table."""
         found = [use for use in self.uses[leaf] if isinstance(use.read, Lookup)]
         constant = [
@@ -90,20 +95,20 @@ class TappedLoss:
     def warn_if_large(self, leaf: int, name: str) -> None:
         """For a leaf that gets a dense gradient although it is looked up."""
         shape = self._leaves[leaf].shape
-        if self.lookups(leaf) and sparse_rows.is_large(shape):
+        if self.lookups(leaf) and math.prod(shape) >= _LARGE:
             _checks.warn(
                 f"params{name}, of shape {shape}, is looked up but also read whole by"
                 f" {self.whole_reads(leaf)}, so its gradient is dense and a step costs"
                 " the whole table. Apply that use to the rows that were looked up."
             )
 
-    def _zero_tap(self, use: jaxprs.Use) -> jax.Array:
+    def _zero_tap(self, use: Use) -> jax.Array:
         assert use.read is not None
         zero = jnp.zeros(use.loops + use.read.tap.shape, use.read.tap.dtype)
         return _arrays.vary(_arrays.on_mesh_of(self._leaves[use.leaf], zero), use.axes)
 
     def differentiate(
-        self, tapped: Sequence[bool], fetch: Mapping[int, jaxprs.Fetch] | None = None
+        self, tapped: Sequence[bool], fetch: Mapping[int, Fetch] | None = None
     ) -> tuple[jax.Array, Any, list[Any]]:
         """The loss, its aux, and for each leaf an array or, if tapped, a list of taps.
 
@@ -111,20 +116,22 @@ class TappedLoss:
         """
         chosen = [i for i, flag in enumerate(tapped) if flag]
         uses = {u.path: u for i in chosen for u in self.uses[i] if u.read}
-        views = {i: jaxprs.View(i, self._leaves[i]) for i in chosen}
+        views = {i: View(i, self._leaves[i]) for i in chosen}
         for i, function in (fetch or {}).items():
-            views[i] = jaxprs.View(i, self._leaves[i], fetch=function)
+            views[i] = View(i, self._leaves[i], fetch=function)
         dense = {i: x for i, x in enumerate(self._leaves) if i not in views}
         zeros = {path: self._zero_tap(use) for path, use in uses.items()}
 
-        def evaluate(dense: dict[int, Any], taps: jaxprs.Taps) -> tuple[Any, Any]:
+        located = uses | {u.gather_path: u for u in uses.values() if u.gather_path}
+
+        def tapped_loss(dense: dict[int, Any], taps: evaluate.Taps) -> tuple[Any, Any]:
             inputs = [views.get(i) or dense[i] for i in range(len(self._leaves))]
-            outputs, records = jaxprs.run(self._traced, inputs, uses, taps)
+            outputs, records = evaluate.run(self._traced, inputs, located, taps)
             # If the loss was averaged over devices, this keeps each device's gradient
             # at the scale that pmean expects.
             return _arrays.vary(outputs[0], self._axes), (outputs, records)
 
-        gradient = jax.grad(evaluate, argnums=(0, 1), has_aux=True)
+        gradient = jax.grad(tapped_loss, argnums=(0, 1), has_aux=True)
         (by_leaf, by_tap), ((loss, *computed), records) = gradient(dense, zeros)
         by_leaf |= {i: [] for i in chosen}
         for path, use in uses.items():

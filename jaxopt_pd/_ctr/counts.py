@@ -1,12 +1,12 @@
 """What the table knows of each feature, and how a batch and a shrink change it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _kernels
+from jaxopt_pd import _arrays, _kernels, _xla
 from jaxopt_pd._ctr.table import FeatureTable, Impressions
 from jaxopt_pd._rows import compensated
 
@@ -39,7 +39,7 @@ class Tags(NamedTuple):
     evictions: jax.Array
 
     @classmethod
-    def unpack(cls, tags: Any) -> "Tags":
+    def unpack(cls, tags: jax.Array) -> "Tags":
         return cls(*jnp.unstack(tags, axis=-1))
 
     def pack(self) -> jax.Array:
@@ -58,28 +58,46 @@ class Admitted(NamedTuple):
     evictions: jax.Array
 
 
-def record(
-    ledger: Ledger, seen: Impressions, coefficients: jax.Array, threshold: Any
+class Batch(NamedTuple):
+    """Impressions, summed into the first entry of each id. Others have the id -1."""
+
+    ids: jax.Array
+    counts: jax.Array  # shows and clicks
+    slots: jax.Array | None
+
+    @classmethod
+    def of(cls, seen: Impressions, first: jax.Array) -> "Batch":
+        pushed = jnp.stack([seen.shows, seen.clicks], axis=-1).reshape(-1, 2)
+        slots = seen.slots
+        if slots is not None:
+            slots = jax.ops.segment_max(
+                _arrays.replicated(slots.ravel()), first, len(first)
+            )
+        ids = _kernels.distinct(seen.ids.ravel(), first)
+        return cls(ids, _kernels.sum_by(pushed, first, len(first)), slots)
+
+
+def add_batch(
+    ledger: Ledger,
+    batch: Batch,
+    coefficients: jax.Array,
+    threshold: ArrayLike,
+    token: ArrayLike,
 ) -> tuple[Ledger, Admitted]:
-    ids = seen.ids.reshape(-1)
-    owner = _kernels.first_positions(ids, len(ledger.counts))
-    ids = _kernels.distinct(ids, owner)
-    pushed = jnp.stack([seen.shows, seen.clicks], axis=-1).reshape(-1, 2)
-    old = _kernels.take(ledger.counts, ids, mode="clip")
-    sums = compensated.add(
-        old[:, :2], old[:, 2:], _kernels.sum_by(pushed, owner, ids.size)
-    )
+    """`token` comes after every other read of the ledger."""
+    ids = _xla.depend_on(token, batch.ids)
+    old = _kernels.take(ledger.counts, ids)
+    sums = compensated.add(old[:, :2], old[:, 2:], batch.counts)
     counts = jnp.concatenate(sums, axis=-1)
 
-    tags = Tags.unpack(_kernels.take(ledger.tags, ids, mode="clip"))
+    tags = Tags.unpack(_kernels.take(ledger.tags, ids))
     earned = (tags.has_embedding == 0) & (score(counts, coefficients) >= threshold)
     tags = tags._replace(
         has_embedding=tags.has_embedding | earned.astype(jnp.int32),
         unseen=jnp.zeros_like(tags.unseen),
     )
-    if seen.slots is not None:
-        slots = _arrays.replicated(seen.slots.reshape(-1))
-        tags = tags._replace(slot=jax.ops.segment_max(slots, owner, ids.size))
+    if batch.slots is not None:
+        tags = tags._replace(slot=batch.slots)
     ledger = Ledger(
         _kernels.put(ledger.counts, ids, counts),
         _kernels.put(ledger.tags, ids, tags.pack()),

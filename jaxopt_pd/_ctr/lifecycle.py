@@ -22,16 +22,16 @@ class FeatureStats(NamedTuple):
     has_embedding: jax.Array
 
 
-def _is_ledger(node: Any) -> bool:
+def _is_ledger(node: object) -> bool:
     return isinstance(node, counts.Ledger)
 
 
-def _is_ctr(node: Any) -> bool:
+def _is_ctr(node: object) -> bool:
     return isinstance(node, CtrState)
 
 
-def _ctr_states(state: Any) -> list[CtrState]:
-    found = list(filter(_is_ctr, layout.named_tuples(state)))
+def _ctr_states(state: optax.OptState) -> list[CtrState]:
+    found = [x for x in layout.named_tuples(state) if isinstance(x, CtrState)]
     if not found:
         raise ValueError(
             "state must be, or contain, that of ctr_optimizer or paddle.heter_ps, got"
@@ -60,7 +60,7 @@ def feature_stats(state: optax.OptState) -> Any:
             totals[..., 0], totals[..., 1], tags.slot, tags.has_embedding != 0
         )
 
-    def is_end(node: Any) -> bool:
+    def is_end(node: object) -> bool:
         return _is_ledger(node) or isinstance(node, optax.MaskedNode | FeatureTable)
 
     trees = [ctr.ledgers for ctr in _ctr_states(state)]
@@ -101,16 +101,21 @@ def shrink(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _shrink(init: Any, params: Any, state: Any, settings: Any) -> tuple[Any, Any]:
+def _shrink(
+    init: optax.TransformInitFn,
+    params: optax.Params,
+    state: optax.OptState,
+    settings: tuple[ArrayLike, ArrayLike, ArrayLike],
+) -> tuple[optax.Params, optax.OptState]:
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
     leaves, state_tree = jax.tree.flatten(state)
-    owners = layout.tables_of_state(init, tree, [table for _, table in named], state)
+    followed = layout.tables_of_state(init, tree, [table for _, table in named], state)
     broken = {
         path: [~jnp.isfinite(x) for x in jax.tree.leaves(table)]
         for path, table in named
     }
     for leaf, fresh, i in zip(
-        leaves, jax.tree.leaves(init(params)), owners, strict=True
+        leaves, jax.tree.leaves(init(params)), followed, strict=True
     ):
         if i is not None:  # A running minimum, say, starts at infinity.
             broken[named[i][0]].append(~jnp.isfinite(leaf) & (leaf != fresh))
@@ -132,14 +137,16 @@ def _shrink(init: Any, params: Any, state: Any, settings: Any) -> tuple[Any, Any
     ]
     params = tree.unflatten(tables)
     state = state_tree.unflatten(
-        old if i is None or gone[i] is None else _arrays.where_rows(gone[i], fresh, old)
+        old
+        if i is None or (rows := gone[i]) is None
+        else _arrays.where_rows(rows, fresh, old)
         for old, fresh, i in zip(
-            leaves, jax.tree.leaves(init(params)), owners, strict=True
+            leaves, jax.tree.leaves(init(params)), followed, strict=True
         )
     )
 
-    def with_ledgers(node: Any) -> Any:
-        if not _is_ctr(node):
+    def with_ledgers(node: object) -> object:
+        if not isinstance(node, CtrState):
             return node
         aged = jax.tree.map_with_path(
             lambda path, _: ledgers[path], node.ledgers, is_leaf=_is_ledger

@@ -1,6 +1,6 @@
 """The optimizer of the show/click table."""
 
-import functools
+import dataclasses
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,22 +9,25 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import keystr
+from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
+from jaxopt_pd._checks import TreeDef
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.table import FeatureTable, Impressions, is_table
-from jaxopt_pd._optim import layout, refusals
-from jaxopt_pd._rows.guard import is_opaque
-from jaxopt_pd._rows.sparse_rows import SparseRows, with_entries
+from jaxopt_pd._optim import layout
+from jaxopt_pd._optim.block import check_gradient
+from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows.merged import Merged
+from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import rowwise_adagrad
 
 
 class CtrState(NamedTuple):
     key: jax.Array
     coefficients: jax.Array  # of the score, which shrink needs too
-    ledgers: Any  # like params, with a Ledger for each table
+    ledgers: optax.Params  # like params, with a Ledger for each table
     weight: optax.OptState
     embedding: optax.OptState
 
@@ -106,47 +109,44 @@ def table_optimizer(
             )
     rules = FeatureTable(*map(optax.with_extra_args_support, rules))
 
-    def unsharded_init(key_data: jax.Array, params: Any) -> CtrState:
+    def init(params: optax.Params) -> CtrState:
         _, tables, tree = _tables(params)
         parts = _by_part(tree, tables)
         return CtrState(
-            key=key_data,
+            key=_random.key_data(key),
             coefficients=_pair(coefficients),
-            ledgers=tree.unflatten(map(counts.Ledger.empty, tables)),
+            ledgers=tree.unflatten(map(_empty_ledger, tables)),
             weight=rules.weight.init(parts.weight),
             embedding=rules.embedding.init(parts.embedding),
         )
 
-    @jax.jit
-    def sharded_init(params: Any) -> CtrState:
-        init = functools.partial(unsharded_init, jnp.zeros(2, jnp.uint32))
-        return layout.init_by_row(init, params, is_table)
-
-    def init(params: optax.Params) -> CtrState:
-        state = sharded_init(params)
-        return state._replace(key=state.key + _random.key_data(key))
-
     def update(
-        updates: Any,
+        updates: optax.Updates,
         state: Any,
-        params: Any = None,
+        params: optax.Params | None = None,
         *,
-        impressions: Any = None,
-        **extra: Any,
+        impressions: object = None,
+        **extra: object,
     ) -> tuple[optax.Updates, CtrState]:
         _checks.params(params, "The show/click table")
         paths, tables, tree = _tables(params)
-        _check_ledgers(state, tree, tables)
+        fresh = tree.unflatten(jax.eval_shape(_empty_ledger, table) for table in tables)
+        layout.check_like(_Ledgers(state.ledgers), _Ledgers(fresh))
         grads, ledgers = tree.flatten_up_to(updates), tree.flatten_up_to(state.ledgers)
-        batches = [_seen_by(impressions, path, len(tables)) for path in paths]
+        batches = []
+        for path, gradient, table in zip(paths, grads, tables, strict=True):
+            for part, param in zip(gradient, table, strict=True):
+                check_gradient(path, part, param)
+            seen = _seen_by(impressions, path, len(tables))
+            first = sparse_rows.first_positions_like(
+                gradient.embedding, seen.ids.ravel(), len(table.weight)
+            )
+            batches.append(counts.Batch.of(seen, first))
         if scale_by_show:
             extra["grad_divisor"] = tree.unflatten(map(_shows, batches, tables))
 
-        for path, gradient, table in zip(paths, grads, tables, strict=True):
-            for part, param in zip(gradient, table, strict=True):
-                refusals.check_gradient(path, part, param)
-        grads = _by_part(tree, list(map(_drop_unearned, grads, ledgers)))
-        parts = _by_part(tree, tables)
+        earned = list(map(_drop_unearned, grads, ledgers))
+        grads, parts = _by_part(tree, earned), _by_part(tree, tables)
         weight_steps, weight_state = rules.weight.update(
             grads.weight, state.weight, parts.weight, **extra
         )
@@ -155,9 +155,12 @@ def table_optimizer(
         )
         vectors = tree.flatten_up_to(vector_steps)
         for i, path in enumerate(paths):
-            ledgers[i], vectors[i] = count_and_admit(
-                state.key, path, ledgers[i], batches[i], vectors[i]
+            kept = earned[i].embedding  # Its ids come from reading the ledger.
+            token = isinstance(kept, SparseRows) and (kept.ids < 0).all()
+            ledgers[i], admitted = counts.add_batch(
+                ledgers[i], batches[i], _pair(coefficients), threshold, token
             )
+            vectors[i] += first_vectors(state.key, path, admitted, tables[i].embedding)
         steps = map(FeatureTable, tree.flatten_up_to(weight_steps), vectors)
         return tree.unflatten(steps), CtrState(
             key=state.key,
@@ -167,43 +170,52 @@ def table_optimizer(
             embedding=vector_state,
         )
 
-    def count_and_admit(
-        key: jax.Array, path: Any, ledger: counts.Ledger, seen: Impressions, step: Any
-    ) -> tuple[counts.Ledger, Any]:
-        """One table's new ledger, and its vectors' `step` with those just earned."""
-        if is_opaque(step):  # Its ids come from reading the ledger.
-            seen.ids = _xla.depend_on((step.ids < 0).all(), seen.ids)
-        ledger, admitted = counts.record(ledger, seen, _pair(coefficients), threshold)
-        num_rows, dim = step.shape
-        first = new_vector(_draws(key, path, admitted, dim)).astype(step.dtype)
-        first = _arrays.where_rows(admitted.ids >= 0, first)
-        return ledger, step + SparseRows(admitted.ids, first, num_rows)
+    def first_vectors(
+        key: jax.Array, path: KeyPath, admitted: counts.Admitted, table: jax.Array
+    ) -> SparseRows:
+        (num_rows, dim), length = table.shape, len(admitted.ids)
+        # By name, not position: each group of optax.partition counts from zero.
+        name = jnp.uint32(zlib.crc32(keystr(path).encode()))
+        key = _random.derive(key, _random.Stream.VECTORS, name)
+
+        def draw(_: None, rows: counts.Admitted) -> tuple[None, jax.Array]:
+            columns = rows.evictions[:, None] * dim + _arrays.positions(dim)[None]
+            first = new_vector(_random.uniform(key, rows.ids[:, None], columns))
+            return None, _arrays.widen(first.astype(table.dtype))
+
+        count = None
+        if _kernels.is_worth_chunks(length, dim):  # A batch admits few of its rows.
+            order, count = _kernels.compact(
+                admitted.ids >= 0, _kernels.in_whole_chunks(length, dim)
+            )
+            admitted = counts.Admitted(
+                *(_kernels.take(x, order, fill=-1) for x in admitted)
+            )
+        _, values = _kernels.in_chunks(draw, None, admitted, count, dim)
+        return sparse_rows.from_parts(
+            [Merged(admitted.ids, values, count, length)], num_rows
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _check_ledgers(state: CtrState, tree: Any, tables: list[FeatureTable]) -> None:
-    given = {"ledgers": state.ledgers}
-    fresh = [jax.eval_shape(counts.Ledger.empty, table) for table in tables]
-    layout.check_same_leaves(given, {"ledgers": tree.unflatten(fresh)})
-    pairs = zip(jax.tree.leaves_with_path(given), jax.tree.leaves(fresh), strict=True)
-    for (path, leaf), wanted in pairs:
-        layout.check_shape(path, leaf.shape, wanted.shape)
+class _Ledgers(NamedTuple):
+    """Gives a message the name that they have in the state."""
+
+    ledgers: optax.Params
 
 
-def _draws(key: jax.Array, path: Any, rows: counts.Admitted, dim: int) -> jax.Array:
-    # By name, not position: each group of optax.partition counts from zero.
-    name = jnp.uint32(zlib.crc32(keystr(path).encode()))
-    key = _random.derive(key, _random.Stream.VECTORS, name)
-    columns = rows.evictions[:, None] * dim + jnp.arange(dim, dtype=jnp.int32)[None]
-    return _random.uniform(key, rows.ids[:, None], columns)
+@jax.jit
+def _empty_ledger(table: FeatureTable) -> counts.Ledger:
+    ledger = counts.Ledger.empty(table)
+    return counts.Ledger(*(_xla.shard_like(table.embedding, x) for x in ledger))
 
 
 def _pair(coefficients: tuple[ArrayLike, ArrayLike]) -> jax.Array:
     return jnp.stack([jnp.asarray(c, jnp.float32) for c in coefficients])
 
 
-def _tables(params: Any) -> tuple[list[Any], list[FeatureTable], Any]:
+def _tables(params: object) -> tuple[list[KeyPath], list[FeatureTable], TreeDef]:
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
     for path, table in named:
         shapes = (
@@ -219,13 +231,13 @@ def _tables(params: Any) -> tuple[list[Any], list[FeatureTable], Any]:
     return [path for path, _ in named], [table for _, table in named], tree
 
 
-def _by_part(tree: Any, tables: list[FeatureTable]) -> FeatureTable:
+def _by_part(tree: TreeDef, tables: list[FeatureTable]) -> FeatureTable:
     """From a tree of tables to a tree of weights and a tree of embeddings."""
     return FeatureTable(*(tree.unflatten(table[i] for table in tables) for i in (0, 1)))
 
 
-def _seen_by(impressions: Any, path: Any, num_tables: int) -> Impressions:
-    def is_seen(node: Any) -> bool:
+def _seen_by(impressions: object, path: KeyPath, num_tables: int) -> Impressions:
+    def is_seen(node: object) -> bool:
         return isinstance(node, Impressions)
 
     if is_seen(impressions) and num_tables == 1:
@@ -242,17 +254,20 @@ def _seen_by(impressions: Any, path: Any, num_tables: int) -> Impressions:
     return Impressions(seen.ids, seen.clicks, seen.shows, seen.slots)
 
 
-def _shows(seen: Impressions, table: FeatureTable) -> SparseRows:
-    # An entry without shows is left out, so that its row is not divided by zero.
-    ids = jnp.where(seen.shows > 0, seen.ids, -1)
-    return SparseRows(ids, seen.shows, len(table.weight))
+def _shows(batch: counts.Batch, table: FeatureTable) -> SparseRows:
+    shows = batch.counts[:, 0]
+    merged = Merged(batch.ids, jnp.where(shows > 0, shows, 1), None, len(shows))
+    return sparse_rows.from_parts([merged], len(table.weight))
 
 
 def _drop_unearned(grads: FeatureTable, ledger: counts.Ledger) -> FeatureTable:
     gradient = grads.embedding
-    if not is_opaque(gradient):
+    if not isinstance(gradient, SparseRows):
         earned = counts.Tags.unpack(ledger.tags).has_embedding != 0
         return grads._replace(embedding=_arrays.where_rows(earned, gradient))
-    tags = counts.Tags.unpack(_kernels.take(ledger.tags, gradient.ids))
-    ids = jnp.where(tags.has_embedding != 0, gradient.ids, -1)
-    return grads._replace(embedding=with_entries(gradient, ids, gradient.values))
+    merged = sparse_rows.merge(gradient)
+    tags = counts.Tags.unpack(_kernels.take(ledger.tags, merged.ids))
+    merged = dataclasses.replace(
+        merged, ids=jnp.where(tags.has_embedding != 0, merged.ids, -1)
+    )
+    return grads._replace(embedding=sparse_rows.with_parts(gradient, [merged]))

@@ -1,11 +1,71 @@
 """Summing the entries that have the same id."""
 
+from typing import NamedTuple
+
 import jax
+import jax.numpy as jnp
 
 from jaxopt_pd import _arrays
+from jaxopt_pd._kernels import chunks, repeats, tables
+
+
+class Pooled(NamedTuple):
+    """Rows that share a few vectors: row `i` is `weights[i] * vectors[sources[i]]`."""
+
+    sources: jax.Array
+    weights: jax.Array
+    vectors: jax.Array
+
+    def rows(self) -> jax.Array:
+        rows = tables.take(self.vectors, self.sources)
+        return rows * _arrays.over_rows(self.weights, rows)
 
 
 def sum_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
     """Sums `values` by segment in at least float32; other segments are dropped."""
     values = _arrays.replicated(_arrays.widen(values))
     return jax.ops.segment_sum(values, _arrays.replicated(segments), size)
+
+
+def add_pooled(table: jax.Array, ids: jax.Array, pooled: Pooled) -> jax.Array:
+    """Adds each row of `pooled` to row `ids` of the table."""
+
+    def step(table: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, None]:
+        ids, sources, weights = chunk
+        return tables.add(
+            table, ids, Pooled(sources, weights, pooled.vectors).rows()
+        ), None
+
+    row_size = _arrays.row_size(table)
+    length = chunks.in_whole_chunks(len(ids), row_size)
+    entries = [_arrays.resize(x, length) for x in (ids, pooled.sources, pooled.weights)]
+    count = length if chunks.is_worth_chunks(length, row_size) else None
+    return chunks.in_chunks(step, table, entries, count, row_size)[0]
+
+
+def merge_pooled(
+    ids: jax.Array, first: jax.Array, pooled: Pooled
+) -> tuple[jax.Array, Pooled, jax.Array]:
+    """The distinct ids, in front of padding; the sum for each; and their count.
+
+    An id that occurs once keeps its bag's vector. Only repeated ids, at most one for
+    two entries, get a vector of their own.
+    """
+    num_vectors, row_size = len(pooled.vectors), _arrays.row_size(pooled.vectors)
+    is_first = first == _arrays.positions(len(ids))
+    repeats_of = jnp.where(is_first, -1, first)
+    is_repeated = tables.put(
+        jnp.zeros_like(is_first), repeats_of, jnp.ones_like(is_first)
+    )
+    own_vector = num_vectors - 1 + repeats.running_count(is_repeated)
+
+    places = _arrays.positions(num_vectors + len(ids) // 2)
+    vectors = tables.take(pooled.vectors, places, fill=0)  # quicker than a pad
+    targets = tables.take(jnp.where(is_repeated, own_vector, -1), first, fill=-1)
+    vectors = add_pooled(vectors, targets, pooled)
+
+    order, count = repeats.compact(is_first, chunks.in_whole_chunks(len(ids), row_size))
+    sources = jnp.where(is_repeated, own_vector, pooled.sources)
+    weights = jnp.where(is_repeated, 1, pooled.weights)
+    merged = Pooled(tables.take(sources, order), tables.take(weights, order), vectors)
+    return tables.take(ids, order, fill=-1), merged, count

@@ -1,39 +1,45 @@
-"""Reading and writing rows, with padding ignored and the table's sharding kept."""
+"""Reading and writing rows, with padding ignored and the table's sharding kept.
 
-from typing import Any
+JAX would wrap a negative id onto a real row, so each operation tells it not to.
+"""
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays
-
-# JAX wraps a negative id onto a real row unless it is told not to.
-_NO_WRAP: dict[str, Any] = {"wrap_negative_indices": False}
+from jaxopt_pd._arrays import explicit_sharding, replicated
 
 
-def take(table: Any, ids: jax.Array, *, mode: str = "fill") -> jax.Array:
-    """Rows `ids`. Padding reads zeros, or with `mode="clip"` the nearest row."""
-    sharding = _arrays.explicit_sharding(table) or _arrays.explicit_sharding(ids)
+def take(table: ArrayLike, ids: jax.Array, *, fill: float | None = None) -> jax.Array:
+    """Rows `ids`. Padding reads as `fill`, or without one as the nearest row."""
+    sharding = explicit_sharding(table) or explicit_sharding(ids)
     if sharding is not None:
         sharding = sharding.update(spec=jax.typeof(ids).sharding.spec)
     at = jnp.asarray(table).at[ids]
-    return at.get(mode=mode, fill_value=0, out_sharding=sharding, **_NO_WRAP)
-
-
-def _scatter(method: str, table: Any, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    table = jnp.asarray(table)
-    return getattr(table.at[_arrays.replicated(ids)], method)(
-        _arrays.replicated(rows).astype(table.dtype),
-        mode="drop",
-        out_sharding=_arrays.explicit_sharding(table),
-        **_NO_WRAP,
+    return at.get(
+        mode="clip" if fill is None else "fill",
+        fill_value=fill,
+        out_sharding=sharding,
+        wrap_negative_indices=False,
     )
 
 
-def put(table: Any, ids: jax.Array, rows: jax.Array) -> jax.Array:
+def _scatter(
+    method: str, table: ArrayLike, ids: jax.Array, rows: jax.Array
+) -> jax.Array:
+    table = jnp.asarray(table)
+    return getattr(table.at[replicated(ids)], method)(
+        replicated(rows).astype(table.dtype),
+        mode="drop",
+        out_sharding=explicit_sharding(table),
+        wrap_negative_indices=False,
+    )
+
+
+def put(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Overwrites rows `ids`. Repeats must carry equal rows."""
     return _scatter("set", table, ids, rows)
 
 
-def add(table: Any, ids: jax.Array, rows: jax.Array) -> jax.Array:
+def add(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:
     return _scatter("add", table, ids, rows)

@@ -1,86 +1,209 @@
-"""The rows of one leaf that a step works on, as a dense block."""
+"""The rows of each leaf that a step works on, as a dense block."""
 
+import contextvars
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.tree_util import KeyPath, keystr
 
-from jaxopt_pd import _arrays, _kernels
-from jaxopt_pd._rows.sparse_rows import SparseRows, with_entries
+from jaxopt_pd import _arrays, _borrowed, _kernels
+from jaxopt_pd._checks import TreeDef
+from jaxopt_pd._optim import layout
+from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows.guard import Guarded, is_guarded
+from jaxopt_pd._rows.merged import Merged
+from jaxopt_pd._rows.sparse_rows import SparseRows
+
+Result = TypeVar("Result")
 
 
-@dataclasses.dataclass(frozen=True)
-class Block:
+class Block(NamedTuple):
     """Where the rows of a block come from, and go back to.
 
     Attributes:
-        source: The gradient as it was given.
-        gradient: Its rows, merged, in at least float32.
         touched: Which rows of the block are real. The others are discarded.
-        ids: The table's row behind each row of the block, with -1 where there is none.
-            None if the block is the whole leaf.
+        ids: The table's row behind each row of the block. None if they are the same.
     """
 
-    source: Any
-    gradient: jax.Array
     touched: jax.Array
     ids: jax.Array | None = None
 
     @classmethod
-    def of(cls, source: Any, touched: jax.Array | None = None) -> "Block":
-        if not isinstance(source, SparseRows):
-            source = jnp.asarray(source)
-            touched = _arrays.any_in_row(source) if touched is None else touched
-            return cls(source, _arrays.widen(source), touched)
-        if source.shape[0] <= source.ids.size:  # Then the table is the smaller block.
-            sums = _kernels.sum_by(source.values, source.ids, source.num_rows)
-            return cls(source, sums, _listed(source))
-        merged = source.merge()
-        return cls(source, merged.values, merged.ids >= 0, merged.ids)
+    def of(cls, merged: Merged) -> "Block":
+        return cls(merged.ids >= 0, None if merged.is_whole else merged.ids)
 
-    def gather(self, table: Any) -> jax.Array:
+    def gather(self, table: jax.Array) -> jax.Array:
         """The block's rows of `table`. Those that are not touched hold anything."""
-        if self.ids is None:
-            return jnp.asarray(table)
-        return _kernels.take(table, self.ids, mode="clip")
+        return (
+            jnp.asarray(table) if self.ids is None else _kernels.take(table, self.ids)
+        )
 
-    def scatter(self, table: Any, rows: jax.Array) -> jax.Array:
+    def scatter(self, table: jax.Array, rows: jax.Array) -> jax.Array:
         """`table` with its touched rows replaced."""
         if self.ids is None:
             return _arrays.where_rows(self.touched, rows.astype(table.dtype), table)
         return _kernels.put(table, self.ids, rows)
 
-    def align(self, other: SparseRows, default: float) -> jax.Array:
-        """The sums of `other` at the block's rows, and `default` where it has none."""
-        if self.ids is None:
-            size, segments = other.num_rows, other.ids
-        else:
-            both = jnp.concatenate([self.ids, _arrays.replicated(other.ids)])
-            size = self.ids.size
-            segments = _kernels.first_positions(both, other.num_rows)[size:]
-        listed = _kernels.sum_by(jnp.ones(segments.shape), segments, size) > 0
-        return jnp.where(listed, _kernels.sum_by(other.values, segments, size), default)
 
-    def to_update(self, rows: jax.Array) -> Any:
-        """`rows` in the form, length and dtype of the gradient, as `lax.cond` needs."""
+class BlockInfo(NamedTuple):
+    """What `sparse` tells our transformations inside it about one leaf's block."""
+
+    touched: jax.Array
+    divisor: jax.Array | None
+
+
+Infos = Mapping[str, BlockInfo]  # by the path of the leaf, which optax.masked keeps
+_ENCLOSING: contextvars.ContextVar[Infos | None] = contextvars.ContextVar(
+    "blocks", default=None
+)
+
+
+def tell_of_blocks(update: Callable[..., Result], infos: Infos) -> Result:
+    """Calls `update`, so that `leaves_of` finds `infos` inside it.
+
+    An argument is the way that passes through `jit`, but some transformations take no
+    keyword that they do not know.
+    """
+    try:
+        return update(blocks=infos)
+    except TypeError as error:
+        if "'blocks'" not in str(error):
+            raise
+    before = _ENCLOSING.set(infos)
+    try:
+        return update()
+    finally:
+        _ENCLOSING.reset(before)
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One leaf of the gradients, ready for a step.
+
+    Attributes:
+        source: The gradient as it was given.
+        gradient: The same, with repeats summed, in at least float32.
+        divisor: A number for each row of the block, from `grad_divisor`.
+    """
+
+    name: str
+    source: jax.Array | SparseRows
+    param: jax.Array | None
+    gradient: jax.Array | Merged
+    block: Block
+    divisor: jax.Array | None
+
+    @property
+    def shape(self) -> jax.ShapeDtypeStruct:
+        return layout.shape_of(self.source if self.param is None else self.param)
+
+    def to_update(self, step: jax.Array | Merged) -> jax.Array | SparseRows:
+        """A step on the block, in the form of the gradient."""
+        if isinstance(self.source, SparseRows):
+            assert isinstance(self.gradient, Merged)
+            if not isinstance(step, Merged):
+                step = self.gradient.with_values(_arrays.widen(step))
+            if _borrowed.is_running(lax.cond, lax.switch):  # Its branches must agree.
+                step = step.astype(self.gradient.sample.dtype)
+            return sparse_rows.with_parts(self.source, [step])
+        assert not isinstance(step, Merged)
+        # An array keeps the gradient's dtype, or p + u would change that of p.
         is_float = jnp.issubdtype(self.source.dtype, jnp.inexact)
-        rows = rows.astype(self.source.dtype) if is_float else rows
+        step = step.astype(self.source.dtype) if is_float else step
         # Adding minus zero changes no bit of any weight; plus zero would change -0.0.
-        rows = _arrays.where_rows(self.touched, rows, -0.0)
-        if not isinstance(self.source, SparseRows):
-            return rows
-        ids = self.ids
-        if ids is None:
-            spare = (0, self.source.ids.size - len(rows))
-            ids = jnp.where(self.touched, jnp.arange(len(rows), dtype=jnp.int32), -1)
-            ids = jnp.pad(ids, spare, constant_values=-1)
-            rows = jnp.pad(
-                _arrays.replicated(rows), [spare] + [(0, 0)] * (rows.ndim - 1)
-            )
-        return with_entries(self.source, ids, rows)
+        return _arrays.where_rows(self.block.touched, step, -0.0)
 
 
-def _listed(rows: SparseRows) -> jax.Array:
-    ones = jnp.ones(rows.ids.shape, bool)
-    return _kernels.put(jnp.zeros(rows.num_rows, bool), rows.ids, ones)
+def leaves_of(
+    grads: optax.Updates,
+    params: optax.Params | None,
+    grad_divisor: object = None,
+    blocks: Infos | None = None,
+) -> tuple[list[Leaf], TreeDef]:
+    named, tree = jax.tree.flatten_with_path(grads, is_leaf=is_guarded)
+    tables = [None] * len(named) if params is None else tree.flatten_up_to(params)
+    blocks = blocks or _ENCLOSING.get()
+    for (path, source), table in zip(named, tables, strict=True):
+        check_gradient(path, source, table)
+    sparse_rows.index_together([x for _, x in named if isinstance(x, SparseRows)])
+
+    def leaf(
+        path: KeyPath, source: jax.Array | SparseRows, table: jax.Array | None
+    ) -> Leaf:
+        outer = None if blocks is None else blocks[keystr(path)]
+        if isinstance(source, SparseRows):
+            gradient = sparse_rows.merge(source)
+            block = Block.of(gradient)
+        else:
+            source = jnp.asarray(source)
+            gradient = _arrays.widen(source)
+            block = Block(outer.touched if outer else _arrays.any_in_row(source))
+        divisor = (
+            outer.divisor if outer else _divisor(grad_divisor, path, source, block)
+        )
+        return Leaf(keystr(path), source, table, gradient, block, divisor)
+
+    return [leaf(*item, table) for item, table in zip(named, tables, strict=True)], tree
+
+
+def check_gradient(path: KeyPath, gradient: object, param: jax.Array | None) -> None:
+    if isinstance(gradient, Guarded) and not isinstance(gradient, SparseRows):
+        raise TypeError(f"grads{keystr(path)} is {type(gradient)}.")
+    if param is not None and layout.shape_of(gradient).shape != jnp.shape(param):
+        raise ValueError(
+            f"grads{keystr(path)} must have the shape of its parameter,"
+            f" {jnp.shape(param)}, got {layout.shape_of(gradient).shape}."
+        )
+
+
+def _divisor(
+    given: object, path: KeyPath, source: jax.Array | SparseRows, block: Block
+) -> jax.Array | None:
+    """One leaf's part of `grad_divisor`."""
+    entries = jax.tree.leaves_with_path(
+        given, is_leaf=lambda x: x is None or is_guarded(x)
+    )
+    matches = [x for prefix, x in entries if path[: len(prefix)] == prefix]
+    if not matches:
+        raise ValueError(
+            f"grad_divisor has no entry for params{keystr(path)}. Give a number, an"
+            " array, a SparseRows, or a tree of them (or of None) shaped like params."
+        )
+    divisor, rows = matches[0], source.shape[:1]
+    if divisor is None:
+        return None
+    shape = layout.shape_of(divisor).shape
+    if shape not in ((), rows):
+        raise ValueError(
+            f"grad_divisor must be a scalar or have one number per row of"
+            f" params{keystr(path)}, shape {rows}, got {shape}. For leaves of different"
+            " lengths, give a tree shaped like params."
+        )
+    if isinstance(divisor, SparseRows):
+        return _sums_at(block, divisor)
+    return block.gather(divisor) if shape else jnp.full(block.touched.shape, divisor)
+
+
+def _sums_at(block: Block, divisor: SparseRows) -> jax.Array:
+    """The sums of `divisor` at the block's rows, and 1 where it has none."""
+    ids, values, size = divisor.ids, _arrays.widen(divisor.values), len(block.touched)
+
+    def by_search() -> jax.Array:
+        places = ids
+        if block.ids is not None:
+            both = _arrays.concatenate([block.ids, ids])
+            places = _kernels.first_positions(both, divisor.num_rows)[size:]
+        is_listed = _kernels.sum_by(jnp.ones(places.shape), places, size) > 0
+        return jnp.where(is_listed, _kernels.sum_by(values, places, size), 1)
+
+    if block.ids is None or len(ids) != size or not sparse_rows.is_merged(divisor):
+        return by_search()
+    # The show/click table merges its shows just as the gradient is merged.
+    is_aligned = ((block.ids == ids) | ~block.touched).all()
+    axes = _arrays.axes_of((block.ids, ids, values))
+    return lax.cond(is_aligned, lambda: _arrays.vary(values, axes), by_search)

@@ -1,7 +1,7 @@
 """Which leaves of an optimizer's state hold one entry per row, and of which table."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd import _xla
+from jaxopt_pd._checks import TreeDef
 
 
 def shape_of(x: Any) -> jax.ShapeDtypeStruct:
@@ -18,7 +19,7 @@ def shape_of(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True))
 
 
-def with_rows(x: Any, count: int) -> jax.ShapeDtypeStruct:
+def with_rows(x: object, count: int) -> jax.ShapeDtypeStruct:
     x = shape_of(x)
     return jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype)
 
@@ -26,8 +27,8 @@ def with_rows(x: Any, count: int) -> jax.ShapeDtypeStruct:
 _REINIT = "Call tx.init(params), or restore the state that was saved with these params."
 
 
-def check_same_leaves(state: Any, expected: Any) -> None:
-    """Compares names alone, since a tuple may be a list, or an array an NNX variable."""
+def _check_names(state: optax.OptState, expected: optax.OptState) -> None:
+    """Not containers, since a tuple may be a list, or an array an NNX variable."""
     if isinstance(state, dict | list) and hasattr(expected, "_fields"):
         raise TypeError(
             f"state must be a {type(expected).__name__}, got a {type(state).__name__}."
@@ -54,16 +55,23 @@ def check_same_leaves(state: Any, expected: Any) -> None:
         )
 
 
-def check_shape(path: KeyPath, given: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if given != wanted:
-        raise ValueError(
-            f"state{keystr(path)} has shape {given}, where these params need {wanted}."
-            f" {_REINIT}"
-        )
+def check_like(state: optax.OptState, expected: optax.OptState) -> None:
+    """Refuses a state whose leaves have other names or shapes."""
+    _check_names(state, expected)
+    named = jax.tree.leaves_with_path(state)
+    for (path, leaf), wanted in zip(named, jax.tree.leaves(expected), strict=True):
+        if shape_of(leaf).shape != wanted.shape:
+            raise ValueError(
+                f"state{keystr(path)} has shape {shape_of(leaf).shape}, where these"
+                f" params need {wanted.shape}. {_REINIT}"
+            )
 
 
 def tables_of_state(
-    init: Callable[[Any], Any], tree: Any, tables: list[Any], state: Any
+    init: optax.TransformInitFn,
+    tree: TreeDef,
+    tables: Sequence[object],
+    state: optax.OptState,
 ) -> list[int | None]:
     """For each leaf of `state`, the index of the table whose rows it follows, or None.
 
@@ -80,10 +88,10 @@ def tables_of_state(
         for table, count in zip(tables, counts, strict=True)
     ]
     probed = jax.eval_shape(init, tree.unflatten(resized))
-    check_same_leaves(state, probed)
+    _check_names(state, probed)
     probed, named = jax.tree.leaves(probed), jax.tree.leaves_with_path(state)
 
-    def owner(path: Any, leaf: Any, probe: tuple[int, ...]) -> int | None:
+    def table_of(path: KeyPath, leaf: jax.Array, probe: tuple[int, ...]) -> int | None:
         shape = shape_of(leaf).shape
         if probe == shape:
             return None
@@ -94,10 +102,7 @@ def tables_of_state(
                 == shape_of(jax.tree.leaves(tables[index])[0]).shape[:1] + probe[1:]
             ):
                 return index
-        fresh = dict(
-            jax.tree.leaves_with_path(jax.eval_shape(init, tree.unflatten(tables)))
-        )
-        check_shape(path, shape, fresh[path].shape if path in fresh else shape)
+        check_like(state, jax.eval_shape(init, tree.unflatten(tables)))
         raise ValueError(
             f"state{keystr(path)}, of shape {shape}, is not laid out by the rows of"
             " params, so the transformation cannot run on some rows alone. Give it"
@@ -105,28 +110,28 @@ def tables_of_state(
         )
 
     return [
-        owner(*item, probe.shape) for item, probe in zip(named, probed, strict=True)
+        table_of(*item, probe.shape) for item, probe in zip(named, probed, strict=True)
     ]
 
 
-def init_by_row(init: Callable[[Any], Any], params: Any, is_table: Any = None) -> Any:
+def init_by_row(init: optax.TransformInitFn, params: optax.Params) -> optax.OptState:
     """`init(params)`, with row state sharded like its table. To be called under jit."""
     state = init(params)
-    tables, tree = jax.tree.flatten(params, is_leaf=is_table)
+    tables, tree = jax.tree.flatten(params)
     leaves, state_tree = jax.tree.flatten(state)
     return state_tree.unflatten(
-        x if i is None else _xla.shard_like(jax.tree.leaves(tables[i])[-1], x)
+        x if i is None else _xla.shard_like(tables[i], x)
         for x, i in zip(leaves, tables_of_state(init, tree, tables, state), strict=True)
     )
 
 
-def named_tuples(state: Any) -> Iterator[Any]:
+def named_tuples(state: optax.OptState) -> Iterator[tuple]:
     """Every named tuple within `state`, outermost first."""
 
-    def is_record(node: Any) -> bool:
+    def is_named(node: object) -> bool:
         return isinstance(node, tuple) and hasattr(node, "_fields")
 
-    for node in jax.tree.leaves(state, is_leaf=is_record):
-        if is_record(node):
+    for node in jax.tree.leaves(state, is_leaf=is_named):
+        if is_named(node):
             yield node
             yield from named_tuples(list(node))

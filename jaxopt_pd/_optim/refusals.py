@@ -1,13 +1,12 @@
 """Transformations that would give a wrong number if run on some rows alone."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import numpy as np
+import optax
 from jax.extend import core
 
-from jaxopt_pd import _checks
+from jaxopt_pd import _borrowed, _checks
 from jaxopt_pd._autodiff import dataflow
 from jaxopt_pd._autodiff.dataflow import Labels
 from jaxopt_pd._optim import layout
@@ -64,9 +63,9 @@ GRADIENT, STORED = Labels({"gradient"}), Labels({"stored"})
 _ROUNDING = {"floor", "ceil", "round", "and", "shift_right_logical", "lt", "gt"}
 
 
-def check_state(state: Any) -> None:
-    for record in layout.named_tuples(state):
-        name = type(record).__name__
+def check_state(state: optax.OptState) -> None:
+    for part in layout.named_tuples(state):
+        name = type(part).__name__
         if reason := _REASONS.get(name):
             raise ValueError(f"sparse(tx) cannot run a tx that holds {name}: {reason}")
         if name in _TAKE_NORMS:
@@ -81,7 +80,7 @@ def _label(eqn: core.JaxprEqn, operands: list[Labels]) -> Labels:
         return labels | {"partial norm"}
     if name in ("svd", "qr", "geqrf") and PROBED_ROWS[0] in dataflow.operand_shape(eqn):
         return labels | {"mixed"}
-    if name in ("random_bits", "threefry2x32"):
+    if name in _borrowed.DRAWS:
         return labels | {"random"}
     is_drawn = any("random" in x and not x >= GRADIENT for x in operands)
     if name in ("add", "sub") and is_drawn and labels >= GRADIENT:
@@ -106,11 +105,3 @@ def check_update(
             raise ValueError(f"sparse(tx) cannot run this tx: {reason}")
     if "partial norm" in found:
         _checks.warn(_PARTIAL_NORM)
-
-
-def check_gradient(path: Any, gradient: Any, param: Any) -> None:
-    if param is not None and layout.shape_of(gradient).shape != np.shape(param):
-        raise ValueError(
-            f"grads{jax.tree_util.keystr(path)} must have the shape of its parameter,"
-            f" {np.shape(param)}, got {layout.shape_of(gradient).shape}."
-        )

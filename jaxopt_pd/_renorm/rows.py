@@ -1,19 +1,19 @@
 """Max-norm rows as an optax transformation."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
-from jaxopt_pd._optim.transform import on_rows
+from jaxopt_pd._optim.block import Infos, leaves_of
+from jaxopt_pd._optim.row_step import RowStep
 from jaxopt_pd._renorm.function import check_settings, renorm
+from jaxopt_pd._rows.parts import Move
 
 
 def renorm_rows(
-    max_norm: ArrayLike, *, p: float = 2.0, mask: Any = None
+    max_norm: ArrayLike, *, p: float = 2.0, mask: object = None
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps each touched row within a norm. It goes last in a chain, and needs params.
 
@@ -40,26 +40,42 @@ def renorm_rows(
     """
     check_settings(p, max_norm)
 
-    def project(step: Any, w: Any) -> jax.Array:
-        w = w.astype(step.dtype)
-        target = w + step
-        limited = renorm(jnp.atleast_1d(target), p, 0, max_norm).reshape(w.shape)
-        return jnp.where(limited == target, step, limited - w)
+    def project(
+        step: jax.Array, w: jax.Array | None, *_: object
+    ) -> tuple[Move, list[jax.Array]]:
+        assert w is not None
+        limited = renorm(jnp.atleast_1d(w + step), p, 0, max_norm)
+        return Move(w, limited.reshape(w.shape)), []
 
-    on_touched = on_rows(optax.stateless_with_tree_map(project), row_local=True)
+    step_leaf = RowStep(project)
 
-    def by_rank(params: Any) -> Any:
+    def by_rank(params: optax.Params) -> optax.Params:
         return jax.tree.map(lambda w: jnp.ndim(w) >= 2, params)
 
+    def on_chosen(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra_args: Infos | None,
+    ) -> tuple[optax.Updates, optax.OptState]:
+        leaves, tree = leaves_of(updates, params, blocks=extra_args["blocks"])
+        return tree.unflatten(step_leaf(leaf, 0)[0] for leaf in leaves), state
+
     def update(
-        updates: Any, state: Any, params: Any = None, **extra_args: Any
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        *,
+        blocks: Infos | None = None,
+        **_: object,
     ) -> tuple[optax.Updates, optax.OptState]:
         _checks.params(params, "renorm_rows")
-        extra_args.pop("grad_divisor", None)
         flags = _checks.choice("mask", by_rank if mask is None else mask, params)
         chosen = jax.tree.structure(params).unflatten(flags)
-        tx = optax.masked(on_touched, lambda _: chosen)
-        updates, _ = tx.update(updates, optax.MaskedState(state), params, **extra_args)
-        return updates, state
+        inner = optax.GradientTransformationExtraArgs(optax.init_empty_state, on_chosen)
+        tx = optax.masked(inner, lambda _: chosen)
+        return tx.update(updates, optax.MaskedState(state), params, blocks=blocks)[
+            0
+        ], state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)

@@ -1,20 +1,25 @@
 """Gradients across the devices of `pmap` and `shard_map`."""
 
 from collections.abc import Hashable
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, Self, TypeVar, runtime_checkable
 
 import jax
 from jax import lax
 
-from jaxopt_pd._rows.guard import Opaque
-from jaxopt_pd._rows.sparse_rows import SparseRows, ids_to_write
+from jaxopt_pd import _xla
+from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows.guard import Guarded
+from jaxopt_pd._rows.parts import Bags
+from jaxopt_pd._rows.sparse_rows import SparseRows
+
+Tree = TypeVar("Tree")
 
 
 @runtime_checkable
 class Joinable(Protocol):
-    """A record of the batch, which is joined across devices and not averaged."""
+    """Facts about the batch, which are joined across devices and not averaged."""
 
-    def _join_devices(self, axis_name: Hashable) -> Any: ...
+    def _join_devices(self, axis_name: Hashable) -> Self: ...
 
 
 def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
@@ -22,15 +27,28 @@ def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
     return lax.all_gather(x, axis_name, tiled=True, to="invarying")
 
 
-def psum(x: Any, axis_name: Hashable) -> Any:
-    """Sums an array or `SparseRows` over devices. Of the latter only rows travel."""
+def psum(x: jax.Array | SparseRows, axis_name: Hashable) -> jax.Array | SparseRows:
+    """Sums over devices. Of a `SparseRows` only rows travel, and one for each bag."""
     if not isinstance(x, SparseRows):
         return lax.psum(x, axis_name)
-    ids, values = (all_gather(part, axis_name) for part in (ids_to_write(x), x.values))
-    return SparseRows(ids, values, x.num_rows)
+    token, gathered = sparse_rows.loss_token(x), []
+    for part in sparse_rows.stored_parts(x):
+        part = part if isinstance(part, Bags) else part.entries()
+        part = part._replace(ids=_xla.depend_on(token, part.ids))
+        gathered.append(jax.tree.map(lambda x: all_gather(x, axis_name), part))
+    if len(gathered) > 1:  # The entries of one device stay together.
+        count = lax.axis_size(axis_name)
+        gathered = [
+            jax.tree.map(
+                lambda x, d=d: x[len(x) // count * d :][: len(x) // count], part
+            )
+            for d in range(count)
+            for part in gathered
+        ]
+    return sparse_rows.from_parts(gathered, x.num_rows)
 
 
-def pmean(tree: Any, axis_name: Hashable) -> Any:
+def pmean(tree: Tree, axis_name: Hashable) -> Tree:
     """`jax.lax.pmean` for trees that hold `SparseRows` or `Impressions`.
 
     `SparseRows` are joined and then divided by the number of devices, so only rows
@@ -44,17 +62,23 @@ def pmean(tree: Any, axis_name: Hashable) -> Any:
     Returns:
         A tree of the same structure.
     """
+    indexes: dict[object, sparse_rows.Index] = {}
 
-    def mean(x: Any) -> Any:
+    def mean(x: object) -> object:
         if isinstance(x, Joinable):
             return x._join_devices(axis_name)
         if isinstance(x, SparseRows):
-            return psum(x, axis_name) / lax.axis_size(axis_name)
-        if isinstance(x, Opaque):
+            total = psum(x, axis_name)
+            assert isinstance(total, SparseRows)
+            # Leaves that had the same ids still have.
+            index = indexes.setdefault(sparse_rows.index_of(x), sparse_rows.Index())
+            total = sparse_rows.from_parts(total._parts, x.num_rows, index=index)
+            return total / lax.axis_size(axis_name)
+        if isinstance(x, Guarded):
             raise TypeError(
                 f"tree holds {type(x).__name__}, which must not be averaged. Give the"
                 " private optimizer axis_name= and leave out pmean."
             )
         return lax.pmean(x, axis_name)
 
-    return jax.tree.map(mean, tree, is_leaf=lambda x: isinstance(x, Opaque | Joinable))
+    return jax.tree.map(mean, tree, is_leaf=lambda x: isinstance(x, Guarded | Joinable))

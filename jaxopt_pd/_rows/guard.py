@@ -50,7 +50,7 @@ class _Tripwire(np.ndarray):
         return wire
 
 
-class Opaque(metaclass=Advising):
+class Guarded(metaclass=Advising):
     """Base of guarded pytrees. Annotated names are the fields."""
 
     # NumPy then leaves `array + node` to the node's __radd__.
@@ -72,7 +72,8 @@ class Opaque(metaclass=Advising):
 
         def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
             wire = _Tripwire.in_place_of(node._tripwire, repr(cls))
-            key, values = jax.tree_util.GetAttrKey, vars(node) | {"_tripwire": wire}
+            key, values = jax.tree_util.GetAttrKey, vars(node) | node._children()
+            values["_tripwire"] = wire
             children = [(key(name), values[name]) for name in fields]
             return children, tuple(getattr(node, name) for name in static)
 
@@ -91,11 +92,15 @@ class Opaque(metaclass=Advising):
         self._guard = jax.random.wrap_key_data(empty, impl=key_type)
         self._tripwire = np.zeros(0, np.float32)
 
+    def _children(self) -> dict[str, object]:
+        """The fields that are flattened in another form than they are held."""
+        return {}
+
     def __repr__(self) -> str:
         names = [name for name in inspect.get_annotations(type(self)) if name[0] != "_"]
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({fields})"
 
 
-def is_opaque(node: Any) -> bool:
-    return isinstance(node, Opaque)
+def is_guarded(node: Any) -> bool:
+    return isinstance(node, Guarded)

@@ -1,6 +1,6 @@
 """Embedding lookups with padding and pooling."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,11 @@ from jaxopt_pd import _arrays, _checks, _kernels
 
 
 def lookup(
-    table: Any,
-    ids: Any,
+    table: _checks.Numbers,
+    ids: _checks.Integers,
     *,
     combiner: Literal["sum", "mean"] | None = None,
-    weights: Any = None,
+    weights: _checks.Numbers | None = None,
 ) -> jax.Array:
     """Reads rows of `table`. An id outside the table is padding and reads as zeros.
 
@@ -42,22 +42,24 @@ def lookup(
     num_rows = _checks.num_rows(table.shape[0], "the number of rows of table")
     if combiner and ids.ndim == 0:
         raise ValueError("combiner pools the last axis of ids, got a single id.")
-    rows = _kernels.take(table, ids)
-    if combiner is None and weights is None:
-        return rows
-
-    rows = _arrays.widen(rows)
-    weights = jnp.ones(ids.shape) if weights is None else jnp.asarray(weights)
-    if weights.shape != ids.shape:
-        raise ValueError(
-            f"weights must have the shape of ids, {ids.shape}, got {weights.shape}."
-        )
-    weights = jnp.where(_arrays.in_range(ids, num_rows), weights.astype(rows.dtype), 0)
-    result = rows * _arrays.over_rows(weights, rows)
+    if weights is not None:
+        weights = _arrays.widen(jnp.asarray(weights))
+        if weights.shape != ids.shape:
+            raise ValueError(
+                f"weights must have the shape of ids, {ids.shape}, got {weights.shape}."
+            )
+        weights = jnp.where(_arrays.in_range(ids, num_rows), weights, 0)
     if combiner:
-        result = result.sum(axis=ids.ndim - 1)
+        result = _kernels.pool(table, ids, weights)
+    else:
+        result = _kernels.take(table, ids, fill=0)
+        if weights is None:
+            return result
+        result = _arrays.widen(result)
+        result *= _arrays.over_rows(weights.astype(result.dtype), result)
     if combiner == "mean":
-        total = weights.sum(axis=-1)
+        counted = _arrays.in_range(ids, num_rows) if weights is None else weights
+        total = counted.astype(result.dtype).sum(axis=-1)
         result /= _arrays.over_rows(jnp.where(total == 0, 1, total), result)
         result = _arrays.where_rows(total != 0, result)
     is_float = jnp.issubdtype(table.dtype, jnp.inexact)

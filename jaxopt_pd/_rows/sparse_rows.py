@@ -1,18 +1,29 @@
 """The sparse gradient."""
 
-import math
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_pd import _arrays, _checks, _kernels, _xla
-from jaxopt_pd._rows.guard import Opaque
+from jaxopt_pd import _arrays, _borrowed, _checks, _kernels, _xla
+from jaxopt_pd._rows import merged, parts
+from jaxopt_pd._rows.guard import Guarded
+from jaxopt_pd._rows.merged import Index, Merged
+from jaxopt_pd._rows.parts import Add, Bags, Set
+
+Part = Add | Bags | Set | Merged
+Token = jax.Array | np.ndarray | np.bool_
+SomePart = TypeVar("SomePart", bound=Part)
 
 
 class SparseRows(
-    Opaque,
+    Guarded,
     static=("num_rows",),
     advice="put stock optax transformations inside jaxopt_pd.sparse(...), average over"
     " devices with jaxopt_pd.pmean, apply with optax.apply_updates, or call"
@@ -36,54 +47,68 @@ class SparseRows(
         [2.0, 0.0, 4.0, 0.0]
     """
 
-    ids: jax.Array
-    values: jax.Array
+    _parts: tuple[Part, ...]
+    _loss_token: Token  # No row is written before it is known.
     num_rows: int
-    _loss_done: jax.Array  # per entry; see `ids_to_write`
 
-    def __init__(self, ids: Any, values: Any, num_rows: int) -> None:
-        self.num_rows = _checks.num_rows(num_rows)
-        ids, values = _checks.ids(ids), jnp.asarray(values)
+    def __init__(
+        self, ids: _checks.Integers, values: _checks.Numbers, num_rows: int
+    ) -> None:
+        num_rows, ids, values = (
+            _checks.num_rows(num_rows),
+            _checks.ids(ids),
+            jnp.asarray(values),
+        )
         if values.shape[: ids.ndim] != ids.shape:
             raise ValueError(
                 f"values must have one row per id, so a shape that starts with"
                 f" {ids.shape}, got {values.shape}."
             )
-        self.ids = ids.reshape(-1)
-        self.values = values.reshape(ids.size, *values.shape[ids.ndim :])
-        self._loss_done = jnp.zeros(ids.size, jnp.int32)
-        self.__post_init__()
+        values = values.reshape(ids.size, *values.shape[ids.ndim :])
+        vars(self).update(vars(from_parts([Add(ids.reshape(-1), values)], num_rows)))
+
+    @property
+    def ids(self) -> jax.Array:
+        """The row of each entry, as int32."""
+        return _for_display(flat_ids, self._parts)
+
+    @property
+    def values(self) -> jax.Array:
+        """What each entry adds. For the gradient of a bag it is formed on demand."""
+        return _for_display(flat_values, self._parts)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the table."""
-        if self.ids.ndim != 1:
+        if stack_rank(self._parts[0]):
             raise ValueError(
                 f"These SparseRows are a stack, with ids of shape {self.ids.shape}. Use"
                 " them under jax.vmap, or sum the stack with SparseRows(rows.ids,"
                 " rows.values, rows.num_rows)."
             )
-        return (self.num_rows, *self.values.shape[1:])
+        part = self._parts[0]
+        return (
+            self.num_rows,
+            *_sample(part).shape[2 if isinstance(part, Bags) else 1 :],
+        )
 
     @property
     def dtype(self) -> jnp.dtype:
         """The dtype of the values."""
-        return self.values.dtype
+        return jnp.result_type(*(_sample(part).dtype for part in self._parts))
 
     def merge(self) -> "SparseRows":
         """Sums repeats, in at least float32, into the first entry of each id.
 
         The length stays, as `jit` requires: freed entries become zeros with id -1.
         """
-        owner = _kernels.first_positions(self.ids, self.shape[0])
-        values = _kernels.sum_by(self.values, owner, owner.size)
-        return with_entries(self, _kernels.distinct(self.ids, owner), values)
+        return with_parts(self, [_merge_in_place(self)])
 
     def to_dense(self) -> jax.Array:
         """The whole table, summed in at least float32 and rounded once."""
-        if not jnp.issubdtype(self.dtype, jnp.inexact):
-            return jnp.zeros(self.shape, self.dtype) + self
-        return _kernels.sum_by(self.values, self.ids, self.shape[0]).astype(self.dtype)
+        is_float = jnp.issubdtype(self.dtype, jnp.inexact)
+        dtype = jnp.promote_types(self.dtype, jnp.float32) if is_float else self.dtype
+        return _add_parts(jnp.zeros(self.shape, dtype), self._parts).astype(self.dtype)
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # how the built-in sum starts
@@ -95,25 +120,26 @@ class SparseRows(
                 f" {shape}. Stock transformations go inside jaxopt_pd.sparse(...)."
             )
         if isinstance(other, SparseRows):
-            return join([self, other])
-        table = jnp.asarray(other)
+            token = loss_token(self) | loss_token(other)
+            return from_parts([*self._parts, *other._parts], self.num_rows, token)
+        table, written = jnp.asarray(other), self._parts
         if not jnp.issubdtype(table.dtype, jnp.inexact):
-            table = table.astype(jnp.result_type(table, self.values))
-        elif not _arrays.is_wide(table.dtype):
-            rows = self.merge()
-            old = _kernels.take(table, rows.ids).astype(rows.dtype)
-            return _kernels.put(table, ids_to_write(rows), old + rows.values)
-        return _kernels.add(table, ids_to_write(self), self.values)
+            table = table.astype(jnp.result_type(table, self.dtype))
+        elif not _arrays.has_full_precision(table.dtype) and not any(
+            map(_sets, written)
+        ):
+            written = [merge(self)]
+        return _add_parts(table, written, loss_token(self))
 
     __radd__ = __add__
 
     def __mul__(self, factor: ArrayLike) -> "SparseRows":
-        return with_entries(self, self.ids, self.values * _scalar(factor))
+        return _scaled(self, factor, jnp.multiply)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: ArrayLike) -> "SparseRows":
-        return with_entries(self, self.ids, self.values / _scalar(divisor))
+        return _scaled(self, divisor, jnp.true_divide)
 
     def __neg__(self) -> "SparseRows":
         return self * -1
@@ -124,45 +150,234 @@ class SparseRows(
     def __rsub__(self, other: Any) -> Any:
         return -self + other
 
+    def __repr__(self) -> str:
+        first = self._parts[0]
+        if not hasattr(first.ids, "shape"):  # as in the trees that JAX's errors print
+            return f"SparseRows({self._parts}, num_rows={self.num_rows})"
+        fields = f"ids={self.ids!r}, values={self.values!r}, num_rows={self.num_rows}"
+        return f"SparseRows({fields})"
 
-def _scalar(factor: Any) -> Any:
-    if isinstance(factor, SparseRows) or jnp.ndim(factor):
-        raise TypeError(
-            f"SparseRows scale by a scalar only, got shape {factor.shape}. Stock"
-            " transformations go inside jaxopt_pd.sparse(...)."
-        )
-    return factor
+    def _children(self) -> dict[str, object]:
+        token, stored = self._loss_token, stored_parts(self)
+        if not isinstance(stored[0].ids, jax.Array):
+            return {"_parts": stored, "_loss_token": token}
+        # The branches of a cond must agree in form, as an update and a zeroed gradient
+        # do in optax.apply_if_finite. A list of rows is the one form that all can take.
+        is_list = len(stored) == 1 and isinstance(stored[0], Add)
+        is_plain = is_list and _arrays.has_full_precision(self.dtype)
+        if not is_plain and _borrowed.is_running(lax.cond, lax.switch):
+            stored = (Add(flat_ids(stored), _arrays.widen(flat_values(stored))),)
+        if not np.ndim(token):
+            lengths = (np.prod(p.ids.shape, dtype=int) for p in stored)
+            spread = (
+                np.broadcast_to
+                if isinstance(token, np.ndarray | np.bool_)
+                else jnp.broadcast_to
+            )
+            token = spread(token.astype(np.int32), (sum(lengths),))
+        return {"_parts": stored, "_loss_token": token}
 
 
-def after_loss(rows: SparseRows, done: jax.Array) -> SparseRows:
-    """Marks new `rows` as not to be written before `done` is computed."""
-    rows._loss_done = jnp.broadcast_to(done.astype(jnp.int32), rows.ids.shape)
+def from_parts(
+    given: Sequence[Part],
+    num_rows: int,
+    token: Token | None = None,
+    index: Index | None = None,
+) -> SparseRows:
+    """The sum of some parts. `index` is shared with others that have the same ids."""
+    rows = object.__new__(SparseRows)
+    rows._parts, rows.num_rows = join_neighbours(given), num_rows
+    rows._loss_token = np.zeros((), bool) if token is None else token
+    vars(rows)["_index"] = index or Index()
+    rows.__post_init__()
     return rows
 
 
-def ids_to_write(rows: SparseRows) -> jax.Array:
-    """The ids, once the loss has read the table. Merging need not wait for that."""
-    return _xla.depend_on(*map(_arrays.replicated, (rows._loss_done, rows.ids)))
+def with_parts(rows: SparseRows, given: Sequence[Part]) -> SparseRows:
+    """Other entries, for the same table and step."""
+    return from_parts(given, rows.num_rows, loss_token(rows))
 
 
-def with_entries(rows: SparseRows, ids: jax.Array, values: jax.Array) -> SparseRows:
-    """As many other entries, for the same table and step."""
-    return after_loss(SparseRows(ids, values, rows.shape[0]), rows._loss_done)
+def no_rows(shape: tuple[int, ...], dtype: DTypeLike) -> Add:
+    return Add(jnp.zeros(0, jnp.int32), jnp.zeros((0, *shape[1:]), dtype))
 
 
-def join(parts: list[SparseRows]) -> SparseRows:
-    """The sum of `parts`, as one list of entries."""
-    if len(parts) == 1:
-        return parts[0]
-    fields = zip(*((p.ids, p.values, p._loss_done) for p in parts), strict=True)
-    ids, values, done = (jnp.concatenate([*map(_arrays.replicated, f)]) for f in fields)
-    return after_loss(SparseRows(ids, values, parts[0].num_rows), done)
+def index_of(rows: SparseRows) -> Index:
+    # It is not a leaf, so rows that have crossed into jit start without one.
+    return vars(rows).setdefault("_index", Index())
 
 
-def no_rows(shape: tuple[int, ...], dtype: Any) -> SparseRows:
-    return SparseRows([], jnp.zeros((0, *shape[1:]), dtype), shape[0])
+def loss_token(rows: SparseRows) -> Token:
+    token = rows._loss_token
+    return token.any(axis=-1) if token.ndim else token
 
 
-def is_large(shape: tuple[int, ...]) -> bool:
-    """Whether a dense gradient of this shape is worth a warning."""
-    return math.prod(shape) >= 2**18
+def stored_parts(rows: SparseRows) -> tuple[Add | Bags | Set, ...]:
+    return tuple(p.stored() if isinstance(p, Merged) else p for p in rows._parts)
+
+
+def stack_rank(part: Part) -> int:
+    """The number of axes that `vmap` or `scan` has put in front."""
+    return part.ids.ndim - (3 if isinstance(part, Bags) else 1)
+
+
+def flat_ids(given: Sequence[Part]) -> jax.Array:
+    return _arrays.concatenate([part.flat_ids() for part in given], -1)
+
+
+def flat_values(given: Sequence[Part]) -> jax.Array:
+    values = [part.entries().values for part in given]
+    return _arrays.concatenate(values, stack_rank(given[0]))
+
+
+def first_positions(rows: SparseRows) -> jax.Array:
+    return index_of(rows).first_positions(flat_ids(rows._parts), rows.shape[0])
+
+
+def index_together(leaves: Sequence[SparseRows]) -> None:
+    pass
+
+
+def first_positions_like(rows: object, ids: jax.Array, num_rows: int) -> jax.Array:
+    """Those of `ids`, from the index of `rows` if they turn out to list the same."""
+    ids = _arrays.replicated(ids)
+    if (
+        not isinstance(rows, SparseRows)
+        or is_merged(rows)
+        or not 0 < len(ids) == len(rows.ids) < num_rows
+    ):
+        return _kernels.first_positions(ids, num_rows)
+    listed, known = _arrays.replicated(rows.ids), first_positions(rows)
+    is_same = jnp.where(
+        known < 0, ~_arrays.in_range(ids, num_rows), listed == ids
+    ).all()
+    ids, known = (_arrays.vary(x, _arrays.axes_of(is_same)) for x in (ids, known))
+    return lax.cond(
+        is_same, lambda: known, lambda: _kernels.first_positions(ids, num_rows)
+    )
+
+
+def is_merged(rows: SparseRows) -> bool:
+    return len(rows._parts) == 1 and isinstance(rows._parts[0], Merged)
+
+
+def merge(rows: SparseRows) -> Merged:
+    """The sum for each row, in whichever order and form is quickest."""
+    given, (num_rows, *row_shape) = rows._parts, rows.shape
+    if len(given) == 1 and isinstance(given[0], Merged):
+        return given[0]
+    ids = _arrays.replicated(flat_ids(given))
+    if num_rows <= len(ids):  # Then the table is the smaller block.
+        dtype = _arrays.widen(jnp.zeros((), rows.dtype)).dtype
+        return merged.whole(ids, _add_parts(jnp.zeros(rows.shape, dtype), given))
+    pooled = _as_pooled(given)
+    if pooled is None or not _kernels.is_worth_chunks(
+        len(ids), int(np.prod(row_shape))
+    ):
+        return _merge_in_place(rows)
+    distinct, sums, count = _merge_pooled(ids, first_positions(rows), pooled)
+    return Merged(distinct, sums, count, len(ids))
+
+
+_merge_pooled = jax.jit(_kernels.merge_pooled)
+
+
+def _merge_in_place(rows: SparseRows) -> Merged:
+    ids, first = flat_ids(rows._parts), first_positions(rows)
+    sums = _kernels.sum_by(flat_values(rows._parts), first, len(first))
+    return Merged(_kernels.distinct(ids, first), sums, None, len(first))
+
+
+def _as_pooled(given: Sequence[Part]) -> _kernels.Pooled | None:
+    if not parts.shares_vectors(given):
+        return None
+    return parts.as_pooled(
+        [parts.as_bags(p) for p in given if isinstance(p, Add | Bags)]
+    )
+
+
+def _add_parts(
+    table: jax.Array, given: Sequence[Part], token: ArrayLike | None = None
+) -> jax.Array:
+    def ordered(ids: jax.Array) -> jax.Array:
+        return ids if token is None else _xla.depend_on(token, ids)
+
+    if (pooled := _as_pooled(given)) is not None:
+        return _kernels.add_pooled(table, ordered(flat_ids(given)), pooled)
+    for part in given:
+        if isinstance(part, Set):
+            part = Merged(part.ids, part.move, None, len(part.ids))
+        if isinstance(part, Merged):
+            table = part.add_to(table, ordered(part.ids))
+        else:
+            ids, values = part.entries()
+            table = _kernels.add(table, ordered(ids), values)
+    return table
+
+
+def _sample(part: Part) -> jax.Array:
+    if isinstance(part, Merged):
+        return part.sample
+    if isinstance(part, Set):
+        return part.move.new
+    return part.vectors if isinstance(part, Bags) else part.values
+
+
+def _sets(part: Part) -> bool:
+    return isinstance(part, Set) or (
+        isinstance(part, Merged) and isinstance(part.values, parts.Move)
+    )
+
+
+def join_neighbours(given: Sequence[SomePart]) -> tuple[SomePart, ...]:
+    """Parts of one form become one, so that many lookups cost one scatter."""
+
+    def form(part: Part) -> object:
+        if stack_rank(part):
+            return object()
+        if isinstance(part, Bags):
+            return part.ids.shape[1:]
+        return Add if isinstance(part, Add) else object()
+
+    runs = (list(run) for _, run in itertools.groupby(given, form))
+    return tuple(
+        jax.tree.map(lambda *xs: _arrays.concatenate(list(xs)), *run)
+        if run[1:]
+        else run[0]
+        for run in runs
+    )
+
+
+def _scaled(
+    rows: SparseRows,
+    factor: ArrayLike,
+    operation: Callable[[jax.Array, ArrayLike], jax.Array],
+) -> SparseRows:
+    if isinstance(factor, SparseRows) or jnp.ndim(factor):
+        raise TypeError(
+            f"SparseRows scale by a scalar only, got shape {np.shape(factor)}. Stock"
+            " transformations go inside jaxopt_pd.sparse(...)."
+        )
+
+    def scale(part: Part) -> Part:
+        if isinstance(part, Bags):
+            return part._replace(vectors=operation(part.vectors, factor))
+        if not isinstance(part, Merged):
+            ids, values = part.entries()
+            return Add(ids, operation(values, factor))
+        if isinstance(part.values, _kernels.Pooled):
+            weights = operation(part.values.weights, factor)
+            return part.with_values(part.values._replace(weights=weights))
+        return dataclasses.replace(part, values=operation(part.rows(), factor))
+
+    scaled = list(map(scale, rows._parts))
+    return from_parts(scaled, rows.shape[0], loss_token(rows), index_of(rows))
+
+
+def _for_display(
+    function: Callable[[Sequence[Part]], jax.Array], given: Sequence[Part]
+) -> jax.Array:
+    """Also for what `jax.eval_shape` returns."""
+    if isinstance(given[0].ids, jax.ShapeDtypeStruct):
+        return jax.eval_shape(function, given)
+    return function(given)

@@ -1,7 +1,7 @@
 """The AdaGrad rules."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,14 @@ from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import per_element, per_row, row_mean, row_rule
+from jaxopt_pd._rules.rule import (
+    Outcome,
+    Scale,
+    per_element,
+    per_row,
+    row_mean,
+    row_rule,
+)
 
 
 class AdagradState(NamedTuple):
@@ -24,19 +31,28 @@ def paddle_adagrad(
     learning_rate: optax.ScalarOrSchedule,
     initial_g2sum: ArrayLike,
     reduce: Callable[[jax.Array], jax.Array] | None,
-    **options: Any,
+    *,
+    bounds: Bounds | None,
+    keep_nan: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Paddle's AdaGrad. `reduce` turns a row's squares into one number."""
     _checks.number("initial_g2sum", initial_g2sum, above=0)
 
-    def step(g: jax.Array, _: Any, lr: jax.Array, g2sum: jax.Array) -> tuple[Any, Any]:
+    def step(g: jax.Array, _: object, lr: jax.Array, g2sum: jax.Array) -> Outcome:
         initial = jnp.asarray(initial_g2sum, g.dtype)
-        change = -lr * jnp.sqrt(initial) * lax.rsqrt(initial + g2sum) * g
-        return change, g2sum + (reduce(g * g) if reduce else g * g)
+        factor = -lr * jnp.sqrt(initial) * lax.rsqrt(initial + g2sum)
+        return Scale(factor), g2sum + (reduce(g * g) if reduce else g * g)
 
     zeros = {"g2sum": per_row if reduce else per_element}
     return row_rule(
-        name, step, AdagradState, zeros, learning_rate, divides=True, **options
+        name,
+        step,
+        AdagradState,
+        zeros,
+        learning_rate,
+        bounds=bounds,
+        divides=True,
+        keep_nan=keep_nan,
     )
 
 
@@ -116,9 +132,9 @@ def rowwise_adagrad_v2(
     """
     _checks.number("eps", eps, above=0)
 
-    def step(g: jax.Array, _: Any, lr: jax.Array, g2sum: jax.Array) -> tuple[Any, Any]:
+    def step(g: jax.Array, _: object, lr: jax.Array, g2sum: jax.Array) -> Outcome:
         g2sum = g2sum + row_mean(g * g)
-        return -lr / (jnp.sqrt(g2sum) + jnp.asarray(eps, g.dtype)) * g, g2sum
+        return Scale(-lr / (jnp.sqrt(g2sum) + jnp.asarray(eps, g.dtype))), g2sum
 
     return row_rule(
         "rowwise_adagrad_v2",

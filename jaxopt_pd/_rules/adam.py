@@ -1,6 +1,6 @@
 """The Adam rules."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import per_element, per_row, row_mean, row_rule
+from jaxopt_pd._rules.rule import Outcome, per_element, per_row, row_mean, row_rule
 
 
 class AdamState(NamedTuple):
@@ -33,9 +33,16 @@ def _adam(
     _checks.number("b2", b2, at_least=0, below=1)
     _checks.number("eps", eps, above=0)
 
-    def step(g: Any, _: Any, lr: Any, mu: Any, nu: Any, count: Any) -> tuple[Any, ...]:
+    def step(
+        g: jax.Array,
+        _: object,
+        lr: jax.Array,
+        mu: jax.Array,
+        nu: jax.Array,
+        count: jax.Array,
+    ) -> Outcome:
         b1, b2, eps = (jnp.asarray(x, g.dtype) for x in settings)
-        count = optax.safe_increment(count)
+        count = jnp.asarray(optax.safe_increment(count))
         # 1 - b**t, without losing its digits where b is near 1.
         fix1, fix2 = (-jnp.expm1(count.astype(g.dtype) * jnp.log(b)) for b in (b1, b2))
         mu = b1 * mu + (1 - b1) * g

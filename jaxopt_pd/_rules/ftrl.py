@@ -1,6 +1,6 @@
 """Follow the regularized leader."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
-from jaxopt_pd._rules.rule import per_element, row_rule
+from jaxopt_pd._rules.rule import Outcome, SetTo, per_element, row_rule
 
 # Paddle adds this to both penalties, which keeps the denominator above zero.
 _FLOOR = 1e-10
@@ -75,19 +75,21 @@ def ftrl(
     def power(x: jax.Array) -> jax.Array:
         return jnp.sqrt(x) if is_root else x ** -jnp.asarray(lr_power, x.dtype)
 
-    def penalties(squared: jax.Array, lr: Any) -> tuple[jax.Array, jax.Array]:
+    def penalties(squared: jax.Array, lr: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The threshold on `linear`, and the denominator."""
         a, b, damping = (jnp.asarray(x, squared.dtype) for x in (l1, l2, beta))
         return a + _FLOOR, (power(squared) + damping) / lr + 2 * (b + _FLOOR)
 
-    def step(g: Any, w: Any, lr: Any, squared: Any, linear: Any) -> tuple[Any, ...]:
+    def step(
+        g: jax.Array, w: jax.Array, lr: jax.Array, squared: jax.Array, linear: jax.Array
+    ) -> Outcome:
         paused = lr == 0
         g, lr = jnp.where(paused, 0, g), jnp.where(paused, 1, lr)
         new = squared + g * g
         linear = linear + g - (power(new) - power(squared)) / lr * w
         threshold, denominator = penalties(new, lr)
         target = (jnp.clip(linear, -threshold, threshold) - linear) / denominator
-        return jnp.where(paused, 0, target - w), new, linear
+        return SetTo(jnp.where(paused, w, target)), new, linear
 
     def first_squared(w: jax.Array) -> jax.Array:
         return jnp.full(w.shape, initial_accumulator, w.dtype)
@@ -104,9 +106,11 @@ def ftrl(
     return row_rule("ftrl", step, FtrlState, initial, schedule, reads_weights=True)
 
 
-def _check_warm_start(schedule: optax.Schedule, accumulator: Any, beta: Any) -> None:
+def _check_warm_start(
+    schedule: optax.Schedule, accumulator: ArrayLike, beta: ArrayLike
+) -> None:
     with jax.ensure_compile_time_eval():
-        first, memory = schedule(0), accumulator + beta
+        first, memory = schedule(0), jnp.add(accumulator, beta)
         if not _checks.is_traced(memory) and memory <= 0:
             raise ValueError(
                 "warm_start needs a positive initial_accumulator or beta, got 0 for"

@@ -1,10 +1,10 @@
 """Initial values for tables."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
@@ -31,7 +31,7 @@ def uniform_rows(
     _checks.bounds(bounds)
 
     def init(
-        key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32
+        key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
     ) -> jax.Array:
         # A bfloat16 draw has 128 values, and a mean below zero.
         drawn_as = jnp.float32 if jnp.dtype(dtype).itemsize < 4 else dtype

@@ -1,16 +1,28 @@
 """From a formula on a block of rows to an optax transformation."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks
-from jaxopt_pd._arrays import over_rows, widen
-from jaxopt_pd._optim.transform import BlockInfo, on_rows
-from jaxopt_pd._rules.bounds import Bounds, bounded_step
+from jaxopt_pd import _arrays, _checks, _xla
+from jaxopt_pd._optim import layout
+from jaxopt_pd._optim.block import Infos, leaves_of
+from jaxopt_pd._optim.row_step import Change, RowStep, Scale
+from jaxopt_pd._rows.parts import Move
+from jaxopt_pd._rules.bounds import Bounds, bounded
+
+
+class SetTo(NamedTuple):
+    """For a rule that computes the new weights, and not a step."""
+
+    weights: jax.Array
+
+
+Outcome = tuple[jax.Array | Scale | SetTo, *tuple[jax.Array, ...]]
 
 
 def per_element(w: jax.Array) -> jax.Array:
@@ -27,8 +39,8 @@ def row_mean(x: jax.Array) -> jax.Array:
 
 def row_rule(
     name: str,
-    step: Callable[..., tuple[jax.Array, ...]],
-    state_type: Any,
+    step: Callable[..., Outcome],
+    state_type: Callable[..., optax.OptState],
     initial: dict[str, Callable[[jax.Array], jax.Array]],
     learning_rate: optax.ScalarOrSchedule,
     *,
@@ -41,10 +53,12 @@ def row_rule(
 
     Args:
         name: For error messages.
-        step: `(g, w, lr, *state) -> (change of w, *new state)`. All are at least
-            float32, and state with one number per row broadcasts against `g`.
+        step: `(g, w, lr, *state) -> (change, *new state)`. The change is what to add
+            to `w`, a `Scale` of `g`, or `SetTo`. All are at least float32, and state
+            with one number per row broadcasts against `g`.
         state_type: A named tuple of `count` and the fields of `initial`.
-        initial: For each field, a function from a leaf of weights to its first value.
+        initial: For each field, a function from a leaf of weights to its first value,
+            which has a row for each of theirs.
         learning_rate: A number or a schedule.
         bounds: Limits on the new weights.
         divides: Whether the gradient is first divided by `grad_divisor`.
@@ -54,56 +68,72 @@ def row_rule(
     schedule = _checks.rate(learning_rate)
     _checks.bounds(bounds)
 
-    def init(params: optax.Params) -> Any:
+    @jax.jit
+    def init(params: optax.Params) -> optax.OptState:
         _checks.real("params", params)
-        params = jax.tree.map(widen, params)
-        fields = {field: jax.tree.map(make, params) for field, make in initial.items()}
+
+        def field(make: Callable[[jax.Array], jax.Array]) -> optax.Params:
+            return jax.tree.map(
+                lambda w: _xla.shard_like(w, make(_arrays.widen(w))), params
+            )
+
+        fields = {name: field(make) for name, make in initial.items()}
         return state_type(count=jnp.zeros((), jnp.int32), **fields)
 
-    def step_leaf(info: BlockInfo, lr: Any, g: Any, w: Any, *old: Any) -> list[Any]:
-        w = None if w is None else widen(w)
-        g = g if w is None else g.astype(w.dtype)
-        if divides and info.divisor is not None:
-            g = g / over_rows(info.divisor.astype(g.dtype), g)
-        lr = jnp.asarray(lr, g.dtype)
-        change, *new = step(g, w, lr, *(over_rows(x, g) for x in old))
-        if bounds is not None and w is not None:
-            change = bounded_step(w, change, bounds, keep_nan=keep_nan)
-        return [
-            change,
-            *(x.reshape(was.shape) for x, was in zip(new, old, strict=True)),
-        ]
+    def formula(
+        g: jax.Array,
+        w: jax.Array | None,
+        divisor: jax.Array | None,
+        lr: ArrayLike,
+        old: list[jax.Array],
+    ) -> tuple[Change, list[jax.Array]]:
+        divisor = (
+            _arrays.over_rows(divisor.astype(g.dtype), g)
+            if divides and divisor is not None
+            else None
+        )
+        divided = g if divisor is None else g / divisor
+        state = (_arrays.over_rows(x, g) for x in old)
+        change, *new = step(divided, w, jnp.asarray(lr, g.dtype), *state)
+        new = [x.reshape(was.shape) for x, was in zip(new, old, strict=True)]
+        if isinstance(change, Scale) and bounds is None:
+            return change if divisor is None else Scale(change.factor / divisor), new
+        change = change.factor * divided if isinstance(change, Scale) else change
+        if bounds is None and not isinstance(change, SetTo):
+            return change, new
+        assert w is not None
+        move = Move(w, change.weights if isinstance(change, SetTo) else w + change)
+        return move if bounds is None else bounded(move, bounds, keep_nan=keep_nan), new
+
+    step_leaf = RowStep(formula)
 
     def update(
-        grads: Any, state: Any, params: Any, *, blocks: dict[str, BlockInfo], **_: Any
-    ) -> tuple[optax.Updates, Any]:
-        named, tree = jax.tree.flatten_with_path(grads)
-        weights = [None] * len(named) if params is None else jax.tree.leaves(params)
-        fields = [jax.tree.leaves(getattr(state, field)) for field in initial]
-        lr = schedule(state.count)
-        results = [
-            step_leaf(blocks[jax.tree_util.keystr(path)], lr, g, *rest)
-            for (path, g), *rest in zip(named, weights, *fields, strict=True)
-        ]
-        new = {
-            field: jax.tree.structure(getattr(state, field)).unflatten(
-                result[i] for result in results
-            )
-            for i, field in enumerate(initial, 1)
-        }
-        changes = tree.unflatten(result[0] for result in results)
-        return changes, state_type(count=optax.safe_increment(state.count), **new)
-
-    dense: Any = update
-    tx = on_rows(optax.GradientTransformationExtraArgs(init, dense), row_local=True)
-
-    def checked_update(
-        updates: Any, state: Any, params: Any = None, **extra_args: Any
+        updates: optax.Updates,
+        state: Any,
+        params: optax.Params | None = None,
+        *,
+        grad_divisor: object = None,
+        blocks: Infos | None = None,
+        **_: object,
     ) -> tuple[optax.Updates, optax.OptState]:
         if reads_weights or bounds is not None:
             _checks.params(params, name if reads_weights else f"{name} with bounds")
-        if not divides:
-            extra_args.pop("grad_divisor", None)
-        return tx.update(updates, state, params, **extra_args)
+        leaves, tree = leaves_of(
+            updates, params, grad_divisor if divides else None, blocks
+        )
+        shapes = tree.unflatten(leaf.shape for leaf in leaves)
+        layout.check_like(state, jax.eval_shape(init, shapes))
+        fields = [jax.tree.flatten(getattr(state, field)) for field in initial]
+        lr = schedule(state.count)
+        results = [
+            step_leaf(leaf, lr, [arrays[i] for arrays, _ in fields])
+            for i, leaf in enumerate(leaves)
+        ]
+        new = {
+            field: fields[i][1].unflatten(arrays[i] for _, arrays in results)
+            for i, field in enumerate(initial)
+        }
+        steps = tree.unflatten(step for step, _ in results)
+        return steps, state_type(count=optax.safe_increment(state.count), **new)
 
-    return optax.GradientTransformationExtraArgs(tx.init, checked_update)
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,12 +1,12 @@
 """Plain gradient descent."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
 
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import row_rule
+from jaxopt_pd._rules.rule import Outcome, Scale, row_rule
 
 
 class SgdState(NamedTuple):
@@ -37,7 +37,7 @@ def sparse_sgd(
         [-1.0, 0.0, 2.0]
     """
 
-    def step(g: jax.Array, _: Any, lr: jax.Array) -> tuple[jax.Array]:
-        return (-lr * g,)
+    def step(g: jax.Array, _: object, lr: jax.Array) -> Outcome:
+        return (Scale(-lr),)
 
     return row_rule("sparse_sgd", step, SgdState, {}, learning_rate, bounds=bounds)

@@ -12,7 +12,7 @@ from jaxopt_pd import _checks, _random
 from jaxopt_pd._arrays import widen
 from jaxopt_pd._ctr.optimizer import table_optimizer
 from jaxopt_pd._ctr.table import FeatureTable
-from jaxopt_pd._rows.guard import is_opaque
+from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import paddle_adagrad
 from jaxopt_pd._rules.rule import row_mean
@@ -126,7 +126,7 @@ def dpsgd(
             noise = deviation * _random.normal(key, lr)
             return -lr * (g / jnp.maximum(1, optax.tree.norm(g) / limit) + noise / size)
 
-        leaves, tree = jax.tree.flatten(updates, is_leaf=is_opaque)
+        leaves, tree = jax.tree.flatten(updates, is_leaf=is_guarded)
         weights = [None] * len(leaves) if params is None else tree.flatten_up_to(params)
         steps = map(step, range(len(leaves)), leaves, weights)
         return tree.unflatten(steps), advance(state)

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks
-from jaxopt_pd._rows import collectives
-from jaxopt_pd._rows.guard import Opaque, is_opaque
+from jaxopt_pd import _arrays, _checks, _xla
+from jaxopt_pd._rows import collectives, sparse_rows
+from jaxopt_pd._rows.guard import Guarded, is_guarded
+from jaxopt_pd._rows.parts import Set
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _norms
-from jaxopt_pd.privacy._forms import ExampleArray, ExampleRows, Reads
+from jaxopt_pd.privacy._forms import ExampleArray, ExampleRows
 
 
 @dataclasses.dataclass(repr=False, eq=False)
 class ClippedSum(
-    Opaque,
+    Guarded,
     static=("tree", "l2_norm_clip", "is_masked"),
     advice="add pieces with +, and give their sum to jaxopt_pd.privatize, dpsgd or"
     " lazy_dpsgd, which add the noise",
@@ -28,7 +29,7 @@ class ClippedSum(
     """The clipped gradients of some examples, summed: an array or rows per leaf."""
 
     sums: list[Any]
-    reads: list[Reads | None]
+    draws: list[jax.Array | None]  # of a deferred table, when it was first read
     tree: Any
     l2_norm_clip: float | None
     is_masked: bool
@@ -41,10 +42,10 @@ class ClippedSum(
                 f"A clipped sum adds only to one like it, got {type(other)}."
             )
         other.check_clip(self.l2_norm_clip)
-        reads = jax.tree.map(lambda *xs: jnp.concatenate(xs), self.reads, other.reads)
+        draws = jax.tree.map(jnp.minimum, self.draws, other.draws)
         sums = [a + b for a, b in zip(self.sums, other.sums, strict=True)]
         is_masked = self.is_masked and other.is_masked
-        return dataclasses.replace(self, sums=sums, reads=reads, is_masked=is_masked)
+        return dataclasses.replace(self, sums=sums, draws=draws, is_masked=is_masked)
 
     __radd__ = __add__
 
@@ -72,8 +73,8 @@ class ClippedSum(
 
     def psum(self, axis_name: Hashable) -> "ClippedSum":
         sums = [collectives.psum(x, axis_name) for x in self.sums]
-        reads = jax.tree.map(lambda x: collectives.all_gather(x, axis_name), self.reads)
-        return dataclasses.replace(self, sums=sums, reads=reads)
+        draws = lax.pmin(self.draws, axis_name)
+        return dataclasses.replace(self, sums=sums, draws=draws)
 
 
 def clipped_sum(
@@ -112,7 +113,7 @@ def clipped_sum(
 
 
 def is_form(node: object) -> bool:
-    return is_opaque(node) or isinstance(node, ExampleArray)
+    return is_guarded(node) or isinstance(node, ExampleArray)
 
 
 def clip_and_sum(
@@ -153,7 +154,8 @@ def clip_and_sum(
         part.weighted_sum(jnp.where(counts, share * allowed, 0))
         for share, part in zip(shares, parts, strict=True)
     ]
-    return ClippedSum(sums, list(map(_flat_reads, leaves)), tree, None, is_masked)
+    draws = [_oldest_draw(leaf, _xla.token_of(root)) for leaf in leaves]
+    return ClippedSum(sums, draws, tree, None, is_masked)
 
 
 def checked_mask(mask: ArrayLike, examples: int) -> jax.Array:
@@ -175,16 +177,20 @@ def not_per_example(found: str) -> ValueError:
 
 def _per_example(leaf: Any) -> Any:
     if isinstance(leaf, SparseRows):  # as from vmap(jpd.grad)
-        if leaf.ids.ndim != 2:
+        parts = sparse_rows.stored_parts(leaf)
+        if sparse_rows.stack_rank(parts[0]) != 1:
             raise not_per_example("the SparseRows of a batch")
-        return ExampleRows(leaf.ids, leaf.values, leaf.num_rows)
+        return ExampleRows(
+            tuple(p.entries() if isinstance(p, Set) else p for p in parts),
+            leaf.num_rows,
+        )
     if isinstance(leaf, ExampleArray):
         return leaf.intact_array()
-    return leaf if is_opaque(leaf) else jnp.asarray(leaf)
+    return leaf if is_guarded(leaf) else jnp.asarray(leaf)
 
 
-def _flat_reads(leaf: Any) -> Reads | None:
-    def flat(x: jax.Array) -> jax.Array:
-        return _arrays.replicated(lax.collapse(x, 0, 2))
-
-    return jax.tree.map(flat, getattr(leaf, "reads", None))
+def _oldest_draw(leaf: object, token: jax.Array) -> jax.Array | None:
+    """Under remat the way back reads a table too, so its write waits for `token`."""
+    if not isinstance(leaf, ExampleRows) or leaf.draws is None:
+        return None
+    return _xla.depend_on(token, leaf.draws).min(initial=_checks.MAX_ROWS)

@@ -1,7 +1,7 @@
-"""A table with a ledger of the noise that its rows are owed."""
+"""A table that keeps track of the noise that its rows are owed."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import chex
 import jax
@@ -23,11 +23,11 @@ _LEAST_PAYMENT = 16
 
 
 class _Fields(NamedTuple):
-    unpaid: Any  # The rows, short of the noise that they are owed.
-    paid: Any  # For each row, the value of `variance` when it was last paid.
-    variance: Any  # Of all noise since the last release, as a compensated sum.
-    key: Any
-    draws: Any  # Counts steps and releases, so that no two share a draw.
+    unpaid: jax.Array  # The rows, short of the noise that they are owed.
+    paid: jax.Array  # For each row, the value of `variance` when it was last paid.
+    variance: jax.Array  # Of all noise since the last release, as a compensated sum.
+    key: jax.Array
+    draws: jax.Array  # Counts steps and releases, so that no two share a draw.
 
 
 class DeferredTable(_Fields, metaclass=Advising):
@@ -40,7 +40,7 @@ class DeferredTable(_Fields, metaclass=Advising):
         " may be chained after lazy_dpsgd, since it would miss that noise"
     )
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(f"DeferredTable: {self.advice}.")
 
     __array__ = __jax_array__ = __getitem__ = _refuse
@@ -54,7 +54,7 @@ class DeferredTable(_Fields, metaclass=Advising):
         return f"DeferredTable(shape={shape}; see jaxopt_pd.privacy.release)"
 
 
-def is_deferred(node: Any) -> bool:
+def is_deferred(node: object) -> bool:
     return isinstance(node, DeferredTable)
 
 
@@ -62,12 +62,12 @@ def checked(table: DeferredTable) -> DeferredTable:
     dtypes = [jnp.result_type(x) for x in (table.variance, table.key, table.draws)]
     if dtypes != [jnp.float32, jnp.uint32, jnp.int32]:
         raise TypeError(
-            "A deferred table was scaled or cast, which spoils its ledger of noise."
+            "A deferred table was scaled or cast, which spoils its count of noise."
             " Only the updates of lazy_dpsgd may change it; call privacy.release first."
         )
     if len(table.paid) != len(table.unpaid):
         raise ValueError(
-            f"A deferred table has {len(table.unpaid)} rows, but a ledger of noise for"
+            f"A deferred table has {len(table.unpaid)} rows, but debts of noise for"
             f" {len(table.paid)}. To resize a table, release it and defer it again."
         )
     return table
@@ -101,14 +101,19 @@ def _owed(table: DeferredTable, paid: jax.Array, noise: jax.Array) -> jax.Array:
     return _arrays.over_rows(deviation, noise) * noise
 
 
-def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
-    """Rows with the noise that they are owed. Within a step, an id has one value."""
-    table = jax.tree.map(lambda x: _arrays.on_mesh_of(unpaid, x), table)
-    rows = _kernels.take(unpaid, ids, mode="clip")
+def with_noise(
+    table: DeferredTable, ids: jax.Array, rows: jax.Array, paid: jax.Array
+) -> jax.Array:
+    """`rows` with the noise that they are owed. Within a step, an id has one value."""
     noise = _random.normal(_key(table, _random.Stream.READ), rows, ids)
-    owed = _owed(table, _kernels.take(table.paid, ids, mode="clip"), noise)
-    # XLA would draw again for each use of the rows, but it does not repeat a division.
-    return rows + owed / jnp.where(jnp.isnan(rows), rows, 1)
+    return rows + _xla.compute_once(_owed(table, paid, noise), rows)
+
+
+def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
+    table = jax.tree.map(lambda x: _arrays.on_mesh_of(unpaid, x), table)
+    return with_noise(
+        table, ids, _kernels.take(unpaid, ids), _kernels.take(table.paid, ids)
+    )
 
 
 def warn_if_noise_is_lost(
@@ -135,10 +140,10 @@ def _largest(rows: jax.Array) -> jax.Array:
     return abs(rows).max(initial=0)
 
 
-def defer(params: optax.Params, tables: Any, key: chex.PRNGKey) -> optax.Params:
+def defer(params: optax.Params, tables: object, key: chex.PRNGKey) -> optax.Params:
     """Prepares tables for `lazy_dpsgd`. Call it before `tx.init`.
 
-    Each chosen leaf becomes an object that holds its rows and a ledger of the noise
+    Each chosen leaf becomes an object that holds its rows and a count of the noise
     that they are owed. `per_example_grad` can read it, and use as an array raises an
     error. `jax.tree.leaves` still reaches its rows.
 
@@ -167,9 +172,11 @@ def defer(params: optax.Params, tables: Any, key: chex.PRNGKey) -> optax.Params:
     flags = _checks.choice("tables", tables, params)
     key_data = _random.key_data(key)
 
-    def convert(index: int, path: Any, leaf: Any) -> DeferredTable:
+    def convert(
+        index: int, path: jax.tree_util.KeyPath, leaf: jax.Array
+    ) -> DeferredTable:
         leaf = jnp.asarray(leaf)
-        if not leaf.ndim or not _arrays.is_wide(leaf.dtype):
+        if not leaf.ndim or not _arrays.has_full_precision(leaf.dtype):
             raise ValueError(
                 f"tables chooses params{keystr(path)}, {leaf.dtype} of shape"
                 f" {leaf.shape}, but a deferred table needs rows of at least float32:"
@@ -208,8 +215,8 @@ def release(params: optax.Params) -> tuple[optax.Params, optax.Params]:
         that are owed nothing.
     """
 
-    def pay(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        if not is_deferred(leaf):
+    def pay(path: jax.tree_util.KeyPath, leaf: object) -> object:
+        if not isinstance(leaf, DeferredTable):
             return leaf
         warn_if_noise_is_lost(
             path, checked(leaf), leaf.variance[0] ** 0.5, "it is owed"

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _random
 from jaxopt_pd._optim import layout
-from jaxopt_pd._rows.guard import is_opaque
+from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _clipping, _conditions, _deferred
 from jaxopt_pd.privacy._clipping import ClippedSum
@@ -68,7 +68,7 @@ class Mechanism:
             jnp.shape(x.unpaid if _deferred.is_deferred(x) else x) for x in tables
         ]
         leaves = jax.tree.leaves(grads, is_leaf=_clipping.is_form)
-        arrays = [x for x in leaves if not is_opaque(x)]
+        arrays = [x for x in leaves if not is_guarded(x)]
         is_form = list(map(_clipping.is_form, leaves))
         if not all(is_form):
             _conditions.warn_of_plain_arrays(is_beside_others=any(is_form))

@@ -1,14 +1,17 @@
 """Small exact forms of per-example gradients. Every array leads with the examples."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxopt_pd import _borrowed
-from jaxopt_pd._rows.guard import Opaque
+from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows.guard import Guarded
+from jaxopt_pd._rows.parts import Add, Bags
+from jaxopt_pd._rows.sparse_rows import SparseRows
 
 _ADVICE = (
     "per-example gradients go to jaxopt_pd.privatize, dpsgd or lazy_dpsgd, first in the"
@@ -16,31 +19,42 @@ _ADVICE = (
 )
 
 
-class Reads(NamedTuple):
-    """What was read of a deferred table, noise included, to be stored with the step."""
-
-    ids: jax.Array
-    rows: jax.Array
-    draw: jax.Array  # for each id, the table's count of draws when it was read
-
-
 @dataclasses.dataclass(repr=False, eq=False)
-class ExampleRows(Opaque, static=("num_rows", "is_masked"), advice=_ADVICE):
-    """Example `b` adds `values[b, k]` to row `ids[b, k]`."""
+class ExampleRows(Guarded, static=("num_rows", "is_masked"), advice=_ADVICE):
+    """Example `b` adds `values[b, k]` to row `ids[b, k]`.
 
-    ids: jax.Array
-    values: jax.Array
+    For a deferred table, the entries list every row that was read, and `draws` has the
+    table's count of draws when each example read it.
+    """
+
+    parts: tuple[Add | Bags, ...]
     num_rows: int
-    reads: Reads | None = None
+    draws: jax.Array | None = None
     is_masked: bool = False
 
     @property
+    def _stack(self) -> SparseRows:
+        return sparse_rows.from_parts(self.parts, self.num_rows)
+
+    @property
+    def ids(self) -> jax.Array:
+        return self._stack.ids
+
+    @property
+    def values(self) -> jax.Array:
+        return self._stack.values
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return (self.ids.shape[0], self.num_rows, *self.values.shape[2:])
+        part = self.parts[0]
+        row_shape = (
+            part.vectors.shape[3:] if isinstance(part, Bags) else part.values.shape[2:]
+        )
+        return (part.ids.shape[0], self.num_rows, *row_shape)
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class ExampleFactors(Opaque, static=("is_masked",), advice=_ADVICE):
+class ExampleFactors(Guarded, static=("is_masked",), advice=_ADVICE):
     """The gradient of example `b` is `left[b].T @ right[b]`."""
 
     left: jax.Array

@@ -10,30 +10,30 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
-from jaxopt_pd._rows import compensated
-from jaxopt_pd._rows.guard import Opaque
+from jaxopt_pd import _arrays, _checks, _kernels, _random
+from jaxopt_pd._rows import compensated, sparse_rows
+from jaxopt_pd._rows.guard import Guarded
+from jaxopt_pd._rows.merged import Merged
+from jaxopt_pd._rows.parts import Move
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _conditions, _deferred
 from jaxopt_pd.privacy._deferred import DeferredTable, is_deferred
 from jaxopt_pd.privacy._dpsgd import Mechanism, PrivateState, advance
-from jaxopt_pd.privacy._forms import Reads
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class Overwrite(
-    Opaque,
+class Payment(
+    Guarded,
     advice="nothing may be chained after lazy_dpsgd: momentum, weight decay and"
     " rescaling would miss the noise that is still owed. Use jaxopt_pd.dpsgd, or"
     " privatize, for those",
 ):
-    """An update by which `table + update` overwrites some rows."""
+    """Sets rows as a `SparseRows` would, but no transformation accepts it."""
 
-    numbers: jax.Array  # ids + 1, so that an update that optax has zeroed does nothing
-    rows: jax.Array
+    rows: Merged
 
     def __radd__(self, table: jax.Array) -> jax.Array:
-        return _kernels.put(table, self.numbers - 1, self.rows)
+        return self.rows.add_to(jnp.asarray(table), self.rows.ids)
 
 
 def lazy_dpsgd(
@@ -81,11 +81,11 @@ def lazy_dpsgd(
     def step_table(
         table: DeferredTable,
         total: SparseRows,
-        reads: Reads | None,
+        draws: jax.Array | None,
         lr: ArrayLike,
         key: jax.Array,
     ) -> DeferredTable:
-        if reads is None:
+        if draws is None:
             raise ValueError(
                 "grads of a deferred table must come from per_example_grad on the"
                 " deferred params, which pays the noise of the rows that it reads."
@@ -95,28 +95,32 @@ def lazy_dpsgd(
                 f"A deferred table is split along axis_name={axis_name!r}, which must"
                 " split the batch alone. Give the table a mesh axis of its own."
             )
-        # An entry of the sum has the id of the same entry of the reads, or none. Rows
-        # are summed first, since one example's step alone may round to nothing.
-        owner = _kernels.first_positions(reads.ids, total.num_rows)
-        ids = _kernels.distinct(reads.ids, owner)
-        segments = jnp.where(_arrays.replicated(total.ids) < 0, -1, owner)
-        sums = _kernels.sum_by(total.values, segments, len(owner))
-        step = mechanism.mean(sums) * -jnp.asarray(lr, sums.dtype)
-
-        stored = _kernels.take(table.unpaid, ids, mode="clip")
-        paid = _kernels.take(table.paid, ids, mode="clip")
         # A read of older params must not undo what has been written since.
-        pays = (reads.draw == table.draws) & _deferred.is_due(table, paid, stored)
-        rows = _arrays.where_rows(pays, reads.rows, stored) + step
-        paid = _arrays.where_rows(~pays, paid, table.variance[None])
-        # Both passes read the ledger, and `rows` come after both.
-        ids = _xla.depend_on(jnp.isnan(rows.sum()), ids)
+        is_fresh = draws == table.draws
+
+        def settle(_: None, chunk: Merged, __: None) -> tuple[None, tuple[Move, Move]]:
+            stored, paid = (
+                _kernels.take(x, chunk.ids) for x in (table.unpaid, table.paid)
+            )
+            pays = is_fresh & _deferred.is_due(table, paid, stored)
+            as_read = _deferred.with_noise(table, chunk.ids, stored, paid)
+            step = mechanism.mean(chunk.rows()) * -jnp.asarray(lr, stored.dtype)
+            rows = _arrays.where_rows(pays, as_read, stored) + step
+            now_paid = _arrays.where_rows(~pays, paid, table.variance[None])
+            return None, (Move(stored, rows), Move(paid, now_paid))
+
+        # Rows are summed first, since one example's step alone may round to nothing.
+        merged = sparse_rows.merge(total)
+        _, (rows, paid) = merged.in_chunks(settle, None)
         high, low = table.variance
         variance = jnp.stack(compensated.add(high, low, deviation(lr) ** 2))
-        return DeferredTable(
-            unpaid=Overwrite(ids + 1, rows),
-            paid=Overwrite(ids + 1, paid),
-            variance=Overwrite(jnp.array([1, 2]), variance),
+        both_words = Merged(
+            _arrays.positions(2), Move(table.variance, variance), None, 2
+        )
+        return table._replace(
+            unpaid=Payment(merged.with_values(rows)),
+            paid=Payment(merged.with_values(paid)),
+            variance=Payment(both_words),
             # Added to the table's key, so that tables that had the same one part ways.
             key=_random.for_shard(key, mechanism.split_axes(table.key)),
             draws=jnp.ones_like(table.draws),
@@ -136,7 +140,7 @@ def lazy_dpsgd(
         for i, leaf in enumerate(leaves):
             if is_deferred(leaf):
                 key = _random.derive(state.key, _random.Stream.REKEY, state.count, i)
-                steps.append(step_table(leaf, total.sums[i], total.reads[i], lr, key))
+                steps.append(step_table(leaf, total.sums[i], total.draws[i], lr, key))
             else:
                 mean = mechanism.noisy_mean(state, i, total.sums[i], leaf)
                 steps.append(-jnp.asarray(lr, mean.dtype) * mean)

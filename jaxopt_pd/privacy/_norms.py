@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_pd import _arrays, _checks
+from jaxopt_pd import _arrays, _checks, _kernels
+from jaxopt_pd._rows import parts, sparse_rows
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy._forms import ExampleFactors, ExampleRows
 
@@ -30,10 +31,10 @@ class Measured(NamedTuple):
 
     scale: jax.Array
     square: jax.Array
-    weighted_sum: Callable[[jax.Array], Any]
+    weighted_sum: Callable[[jax.Array], jax.Array | SparseRows]
 
 
-def measure(leaf: Any) -> Measured:
+def measure(leaf: jax.Array | ExampleFactors | ExampleRows) -> Measured:
     if isinstance(leaf, ExampleFactors):
         return _of_factors(leaf)
     if isinstance(leaf, ExampleRows):
@@ -42,7 +43,7 @@ def measure(leaf: Any) -> Measured:
     return Measured(scale, square, lambda weight: _weigh(weight, unit).sum(axis=0))
 
 
-def _split(x: Any, kept: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _split(x: jax.Array, kept: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`scale`, `x / scale` and its sum of squares, over all but the first axes."""
     _checks.real("grads", x)
     x = _arrays.widen(x)
@@ -64,16 +65,70 @@ def _weigh(weight: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _of_rows(leaf: ExampleRows) -> Measured:
-    # Repeats within an example add up before they are squared.
-    merged = jax.vmap(lambda i, v: SparseRows(i, v, leaf.num_rows).merge())(
+    """Repeats within an example add up before they are squared."""
+    vectors = sum(math.prod(p.ids.shape[1::2]) for p in leaf.parts)
+    if parts.shares_vectors(leaf.parts) and vectors < math.prod(leaf.shape[2:]):
+        return _of_bags(leaf)
+    ids, values = jax.vmap(lambda i, v: _merged(i, v, leaf.num_rows))(
         leaf.ids, leaf.values
     )
-    scale, unit, square = _split(merged.values, kept=1)
+    scale, unit, square = _split(values, kept=1)
     return Measured(
         scale,
         square,
-        lambda weight: SparseRows(merged.ids, _weigh(weight, unit), leaf.num_rows),
+        lambda weight: SparseRows(ids, _weigh(weight, unit), leaf.num_rows),
     )
+
+
+def _merged(ids: jax.Array, values: jax.Array, num_rows: int) -> parts.Add:
+    first = _kernels.first_positions(ids, num_rows)
+    return parts.Add(
+        _kernels.distinct(ids, first), _kernels.sum_by(values, first, len(ids))
+    )
+
+
+def _of_bags(leaf: ExampleRows) -> Measured:
+    """An example is a product: the weight of each row in each bag, by the vectors."""
+
+    def factors(
+        given: tuple[parts.Add | parts.Bags, ...],
+    ) -> tuple[list[parts.Bags], _kernels.Pooled, jax.Array]:
+        bags = list(map(parts.as_bags, given))
+        pooled, ids = parts.as_pooled(bags), sparse_rows.flat_ids(bags)
+        shape = len(pooled.vectors), len(ids)
+        first = _kernels.first_positions(ids, leaf.num_rows)
+        cells = jnp.where(first < 0, -1, pooled.sources * len(ids) + first)
+        # Weights that cancel do so here, and not later in the rounding of the sum.
+        in_bag = (
+            first
+            if shape[0] == 1
+            else _kernels.first_positions(cells, math.prod(shape))
+        )
+        weights = _kernels.sum_by(pooled.weights, in_bag, len(ids))
+        left = _kernels.sum_by(weights, cells, math.prod(shape)).reshape(shape)
+        return bags, pooled._replace(weights=weights), left
+
+    bags, pooled, left = jax.vmap(factors)(leaf.parts)
+    right = pooled.vectors.reshape(*left.shape[:2], math.prod(leaf.shape[2:]))
+    product = _Product.of(left, right)
+
+    def weighted_sum(weight: jax.Array) -> SparseRows:
+        scales = jnp.take_along_axis(product.left_scale, pooled.sources, axis=1)
+        weights = _arrays.where_rows(weight != 0, pooled.weights / scales)
+        vectors = _weigh(_weigh(weight, product.share), product.right)
+        summed = []
+        for part in bags:
+            ids, count = part.ids, math.prod(part.ids.shape[1::2])
+            length = count * ids.shape[2]
+            own = (
+                weights[:, :length].reshape(ids.shape),
+                vectors[:, :count].reshape(part.vectors.shape),
+            )
+            summed.append(parts.Bags(*(lax.collapse(x, 0, 2) for x in (ids, *own))))
+            weights, vectors = weights[:, length:], vectors[:, count:]
+        return sparse_rows.from_parts(summed, leaf.num_rows)
+
+    return Measured(product.scale, product.square, weighted_sum)
 
 
 def _gram_error(terms: jax.Array, squares: jax.Array) -> jax.Array:
@@ -83,17 +138,30 @@ def _gram_error(terms: jax.Array, squares: jax.Array) -> jax.Array:
     return roundings * norms[:, :, None] * norms[:, None]
 
 
-def _of_factors(leaf: ExampleFactors) -> Measured:
-    # Term by term: a huge input may meet a tiny gradient, and the reverse.
-    left_scale, left, left_square = _split(leaf.left, kept=2)
-    right_scale, right, right_square = _split(leaf.right, kept=2)
-    sizes = left_scale * right_scale
-    info = jnp.finfo(sizes.dtype)
-    scale = jnp.clip(sizes.max(axis=1), info.tiny**0.5, info.max / 2**20)
-    share = sizes / scale[:, None]
-    if share.shape[1] == 1:
-        square = (share**2 * left_square * right_square)[:, 0]
-    else:
+class _Product(NamedTuple):
+    """For each example, `scale * sum(share[t] * outer(left[t], right[t]))`.
+
+    Each term has a scale of its own: a huge input may meet a tiny gradient.
+    """
+
+    scale: jax.Array
+    square: jax.Array
+    share: jax.Array
+    left: jax.Array
+    right: jax.Array
+    left_scale: jax.Array
+
+    @classmethod
+    def of(cls, left: jax.Array, right: jax.Array) -> "_Product":
+        left_scale, left, left_square = _split(left, kept=2)
+        right_scale, right, right_square = _split(right, kept=2)
+        sizes = left_scale * right_scale
+        info = jnp.finfo(sizes.dtype)
+        scale = jnp.clip(sizes.max(axis=1), info.tiny**0.5, info.max / 2**20)
+        share = sizes / scale[:, None]
+        if share.shape[1] == 1:
+            square = (share**2 * left_square * right_square)[:, 0]
+            return cls(scale, square, share, left, right, left_scale)
         grams = [_einsum("bti,bui->btu", x, x) for x in (left, right)]
         pairs = share[:, :, None] * share[:, None]
         # Terms may cancel, and leave a sum that is all rounding error. The margin is
@@ -104,6 +172,11 @@ def _of_factors(leaf: ExampleFactors) -> Measured:
         margin += (8 + share.shape[1]) * info.eps * abs(products)
         square = jnp.maximum((pairs * products).sum(axis=2).sum(axis=1), 0)
         square += (pairs * margin).sum(axis=(1, 2))
+        return cls(scale, square, share, left, right, left_scale)
+
+
+def _of_factors(leaf: ExampleFactors) -> Measured:
+    scale, square, share, left, right, _ = _Product.of(leaf.left, leaf.right)
 
     def weighted_sum(weight: jax.Array) -> jax.Array:
         counted = weight != 0

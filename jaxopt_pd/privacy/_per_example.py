@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxopt_pd import _arrays
-from jaxopt_pd._autodiff.grad import as_rows, refuse_wide_integers
+from jaxopt_pd import _arrays, _xla
+from jaxopt_pd._autodiff.grad import as_parts, refuse_wide_integers
 from jaxopt_pd._autodiff.reads import Lookup, Product
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
+from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows.parts import Add, Bags
 from jaxopt_pd.privacy import _clipping, _deferred
-from jaxopt_pd.privacy._forms import ExampleArray, ExampleFactors, ExampleRows, Reads
+from jaxopt_pd.privacy._forms import ExampleArray, ExampleFactors, ExampleRows
 
 
 def per_example_grad(
@@ -74,23 +76,26 @@ def per_example_grad(
                 _choose_form(loss, i, keystr(path), leaves[i], i in deferred)
                 for i, (path, _) in enumerate(named)
             ]
-            _, aux, parts = loss.differentiate([f is not None for f in forms], fetch)
+            value, aux, found = loss.differentiate(
+                [f is not None for f in forms], fetch
+            )
 
             def real(x: jax.Array) -> jax.Array:
                 return x if is_real is None else _arrays.where_rows(is_real, x)
 
             for i, form in enumerate(forms):
                 if form is ExampleRows:
-                    rows = as_rows(parts[i], leaves[i])
-                    reads = _reads(parts[i], deferred[i]) if i in deferred else None
-                    values = real(rows.values)
-                    parts[i] = form(rows.ids, values, rows.num_rows, reads, is_masked)
+                    draws = None
+                    if i in deferred:  # No row is written before the loss has read it.
+                        draws = _xla.depend_on(_xla.token_of(value), deferred[i].draws)
+                    parts = _parts(found[i], leaves[i], real, as_read=i in deferred)
+                    found[i] = ExampleRows(parts, len(leaves[i]), draws, is_masked)
                 elif form is ExampleFactors:
-                    left, right = map(real, _factors(parts[i], leaves[i].shape))
-                    parts[i] = form(left, right, is_masked)
+                    left, right = map(real, _factors(found[i], leaves[i].shape))
+                    found[i] = ExampleFactors(left, right, is_masked)
                 else:
-                    parts[i] = ExampleArray(real(parts[i]), is_masked)
-            return parts, aux
+                    found[i] = ExampleArray(real(found[i]), is_masked)
+            return found, aux
 
         grads, aux = jax.vmap(one)(
             args, kwargs, None if mask is None else jnp.asarray(mask)
@@ -128,9 +133,7 @@ def _choose_form(
     if leaf.ndim and all(isinstance(use.read, Lookup) for use in uses):
         return ExampleRows
     if leaf.ndim == 2 and all(use.read for use in uses):
-        terms = sum(
-            math.prod(use.loops + use.read.tap.shape[:-1]) for use in uses if use.read
-        )
+        terms = sum(math.prod(use.loops) * use.read.terms for use in uses if use.read)
         if terms * sum(leaf.shape) < leaf.size:
             return ExampleFactors
     loss.warn_if_large(index, name)
@@ -141,10 +144,8 @@ def _factors(taps: list[Tap], shape: tuple[int, ...]) -> list[jax.Array]:
     sides: tuple[list[jax.Array], list[jax.Array]] = [], []
     for read, gradient, record in taps:
         if not isinstance(read, Product):  # A lookup is a product with one-hot inputs.
-            pair = (
-                jax.nn.one_hot(record["ids"], shape[0], dtype=gradient.dtype),
-                gradient,
-            )
+            ids, values = read.as_part(gradient, record).entries()
+            pair = jax.nn.one_hot(ids, shape[0], dtype=values.dtype), values
         elif read.contracts_rows:
             pair = record["inputs"], gradient
         else:
@@ -154,10 +155,26 @@ def _factors(taps: list[Tap], shape: tuple[int, ...]) -> list[jax.Array]:
     return [jnp.concatenate(side) for side in sides]
 
 
-def _reads(taps: list[Tap], table: _deferred.DeferredTable) -> Reads:
-    as_read = [
-        Tap(tap.read, tap.record["rows"], {"ids": tap.record["read_ids"]})
-        for tap in taps
-    ]
-    rows = as_rows(as_read, table.unpaid)
-    return Reads(rows.ids, rows.values, jnp.zeros_like(rows.ids) + table.draws)
+def _parts(
+    taps: list[Tap],
+    table: jax.Array,
+    real: Callable[[jax.Array], jax.Array],
+    *,
+    as_read: bool,
+) -> tuple[Add | Bags, ...]:
+    """One example's rows. `as_read` adds, with zeros, rows that were only read."""
+    parts = as_parts(taps, table)
+    for i, part in enumerate(parts):
+        ids = part.ids
+        if as_read and taps:
+            ids = _arrays.replicated(taps[i].record["read_ids"]).reshape(ids.shape)
+        is_kept = part.ids == ids
+        if isinstance(part, Bags):
+            weights = real(jnp.where(is_kept, part.weights, 0))
+            parts[i] = Bags(ids, weights, real(part.vectors))
+        else:
+            values = (
+                _arrays.where_rows(is_kept, part.values) if as_read else part.values
+            )
+            parts[i] = Add(ids, real(values))
+    return sparse_rows.join_neighbours(parts)

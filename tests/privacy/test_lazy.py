@@ -261,6 +261,6 @@ def test_noise_too_small_to_hide_the_rounding_warns():
         release(params)
 
 
-def test_a_table_grown_past_its_ledger_is_refused():
-    with pytest.raises(ValueError, match="9 rows, but a ledger of noise for 5"):
+def test_a_table_grown_past_its_debts_is_refused():
+    with pytest.raises(ValueError, match="9 rows, but debts of noise for 5"):
         release(defer(jnp.zeros(5), True, KEY)._replace(unpaid=jnp.zeros(9)))

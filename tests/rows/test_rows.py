@@ -13,7 +13,7 @@ from tests.helpers import assert_close, assert_identical
 METHODS = {
     "comparison": lambda ids, _: merge.by_comparison(ids),
     "sorting": lambda ids, _: merge.by_sorting(ids),
-    "election": merge.by_election,
+    "election": lambda ids, _: merge.by_election(ids),
 }
 
 

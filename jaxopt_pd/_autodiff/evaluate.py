@@ -1,0 +1,168 @@
+"""Evaluating a traced function again, with a tap on the chosen uses."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jaxopt_pd import _arrays, _borrowed, _kernels
+from jaxopt_pd._autodiff import jaxprs
+from jaxopt_pd._autodiff.jaxprs import Path
+from jaxopt_pd._autodiff.reads import Bag, Lookup, Product, Record
+from jaxopt_pd._autodiff.survey import Use
+from jaxopt_pd._autodiff.views import Gathered, View
+
+Value = Any  # An array, a View or a Gathered, as the survey has found.
+Taps = dict[Path, jax.Array]
+Outcome = tuple[list[Value], dict[Path, Record]]
+
+
+def run(
+    body: jaxprs.Body,
+    inputs: Sequence[Value],
+    uses: Mapping[Path, Use],
+    taps: Taps,
+    at: Path = (),
+) -> Outcome:
+    """Evaluates `body`. An input that is a `View` needs a tap on each of its reads.
+
+    `uses` has each use under its path, and under that of its gather.
+    """
+    jaxpr, constants = jaxprs.open_body(body)
+    env: dict[core.Var, Value] = dict(zip(jaxpr.constvars, constants, strict=True))
+    env.update(zip(jaxpr.invars, inputs, strict=True))
+    records: dict[Path, Record] = {}
+
+    def values_of(atoms: Sequence[jaxprs.Atom]) -> list[Value]:
+        return [a.val if isinstance(a, core.Literal) else env[a] for a in atoms]
+
+    for index, eqn in enumerate(jaxpr.eqns):
+        operands, path = values_of(eqn.invars), (*at, index)
+        view = next((x for x in operands if isinstance(x, View | Gathered)), None)
+        with eqn.ctx.manager:
+            if view is None:
+                results = _bind(eqn, operands)
+            elif path in taps:
+                results, records[path] = _read(eqn, operands, uses[path], taps[path])
+            elif path in uses:
+                results = [Gathered(operands[0], operands[1], path)]
+            elif jaxprs.bodies(eqn):
+                below = {p: tap for p, tap in taps.items() if p[: len(path)] == path}
+                results, inner = _call(eqn, operands, uses, below, path)
+                records |= inner
+            elif isinstance(view, Gathered):
+                results = [view.follow(eqn, operands)]
+            elif eqn.primitive.name in _borrowed.RELABELS:
+                results = [dataclasses.replace(view, array=_bind(eqn, [view.array])[0])]
+            else:
+                followed = view.follow(eqn)
+                results = [followed] if followed else _bind(eqn, operands)
+        if path in taps:  # JAX gathers from an explicit mesh under automatic axes.
+            back = functools.partial(_arrays.on_mesh_of, taps[path])
+            records[path] = jax.tree.map(back, records[path])
+        env.update(zip(eqn.outvars, results, strict=True))
+    return values_of(jaxpr.outvars), records
+
+
+def _bind(eqn: core.JaxprEqn, operands: Sequence[Value]) -> list[Value]:
+    operands = [x.whole() if isinstance(x, View) else x for x in operands]
+    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def _read(
+    eqn: core.JaxprEqn, operands: Sequence[Value], use: Use, tap: jax.Array
+) -> tuple[list[Value], Record]:
+    if isinstance(use.read, Product):
+        other = operands[1 if use.read.is_left_operand else 0]
+        result, record = use.read.apply(_bind(eqn, operands)[0], other, tap)
+    else:
+        assert use.read is not None
+        result, record = _look_up(eqn, operands, use.read, tap)
+        wanted = jaxprs.type_of(eqn.outvars[0])
+        result = result.astype(wanted.dtype)
+        if jax.typeof(result).sharding.spec != wanted.sharding.spec:
+            result = jax.sharding.reshard(result, wanted.sharding)
+    return [result], {name: _arrays.vary(x, use.axes) for name, x in record.items()}
+
+
+def _look_up(
+    eqn: core.JaxprEqn, operands: Sequence[Value], read: Lookup, tap: jax.Array
+) -> tuple[jax.Array, Record]:
+    view, *rest = operands
+    if isinstance(view, Gathered):
+        view, starts, weights = view.view, view.starts, view.weights()
+    elif eqn.primitive is _kernels.pool_p:
+        view = dataclasses.replace(view, casts=view.casts + eqn.params["casts"])
+        starts, weights = jnp.expand_dims(rest[0], -1), next(iter(rest[1:]), None)
+    elif eqn.primitive.name == "gather":
+        starts, weights = rest[0], None
+    else:
+        starts, weights = jnp.asarray(rest or eqn.params["start_indices"]), None
+    tap = _arrays.on_mesh_of(view.array, tap)
+    if isinstance(read, Bag):
+        return read.pool(view, starts, weights, tap)
+    return read.apply(view, starts, tap)
+
+
+def _call(
+    eqn: core.JaxprEqn,
+    operands: list[Value],
+    uses: Mapping[Path, Use],
+    taps: Taps,
+    path: Path,
+) -> Outcome:
+    """Rebuilds a call, loop or branch, with taps as inputs and records as outputs."""
+    name, params, bodies = eqn.primitive.name, eqn.params, jaxprs.bodies(eqn)
+
+    def enter(inputs: Sequence[Value], taps: Taps, branch: int = 0) -> Outcome:
+        return run(bodies[branch], inputs, uses, taps, (*path, branch))
+
+    if name == _borrowed.REMAT:
+        return jax.checkpoint(
+            lambda taps: enter(operands, taps),
+            prevent_cse=bool(np.any(params["prevent_cse"])),
+            policy=params["policy"],
+        )(taps)
+
+    if name == "scan":
+        constants, carries = jaxprs.scan_sizes(eqn)
+
+        def step(
+            carry: list[Value], sliced: tuple[list[Value], Taps]
+        ) -> tuple[list[Value], Outcome]:
+            xs, taps = sliced
+            results, records = enter([*operands[:constants], *carry, *xs], taps)
+            return results[:carries], (results[carries:], records)
+
+        carry, (ys, records) = lax.scan(
+            step,
+            operands[constants : constants + carries],
+            (operands[constants + carries :], taps),
+            **{option: params[option] for option in ("length", "reverse", "unroll")},
+        )
+        return [*carry, *ys], records
+
+    if name == "cond":
+
+        def blank(use: Use) -> Record:
+            assert use.read is not None
+            loops = taps[use.path].shape[: taps[use.path].ndim - use.read.tap.ndim]
+            record = use.read.blank(loops)
+            return {name: _arrays.vary(x, use.axes) for name, x in record.items()}
+
+        def take(branch: int) -> Outcome:
+            results, records = enter(operands[1:], taps, branch)
+            return results, {p: records.get(p) or blank(uses[p]) for p in taps}
+
+        return lax.switch(
+            operands[0], [lambda i=i: take(i) for i in range(len(bodies))]
+        )
+
+    return enter(operands, taps)

@@ -1,0 +1,140 @@
+"""Summing bags of rows, without an array of all the rows.
+
+It is a primitive, so that `grad` sees one read of the table, under `vmap` too.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
+
+from jaxopt_pd import _arrays
+from jaxopt_pd._kernels import chunks, tables
+
+Read = Callable[[jax.Array], jax.Array]
+pool_p = core.Primitive("pool")
+
+
+def pool(
+    table: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None = None,
+    *,
+    fill: float | None = 0.0,
+    casts: tuple[DTypeLike, ...] = (),
+) -> jax.Array:
+    """The weighted sum of rows over the last axis of `ids`, in at least float32.
+
+    Padding reads as for `take`, and each row goes through `casts` as it is read.
+    """
+    operands = [table, ids] if weights is None else [table, ids, weights]
+    operands = [_arrays.vary(x, _arrays.axes_of(operands)) for x in operands]
+    return pool_p.bind(*operands, fill=fill, casts=casts)
+
+
+def pool_from(
+    read: Read, ids: jax.Array, weights: jax.Array | None, *, by_column: bool
+) -> jax.Array:
+    """`pool` for any function from ids to rows. `by_column` loops over the bag."""
+
+    def terms(ids: jax.Array, weights: jax.Array | None) -> jax.Array:
+        rows = _arrays.widen(read(ids))
+        if weights is None:
+            return rows
+        return rows * _arrays.over_rows(weights.astype(rows.dtype), rows)
+
+    if not by_column or ids.shape[-1] < 2:
+        return terms(ids, weights).sum(axis=ids.ndim - 1)
+    columns = jax.tree.map(_columns, (ids, weights))
+    first, rest = (
+        jax.tree.map(lambda x, s=s: x[s], columns) for s in (0, slice(1, None))
+    )
+    return lax.scan(lambda total, x: (total + terms(*x), None), terms(*first), rest)[0]
+
+
+def _columns(x: jax.Array) -> jax.Array:
+    x = _arrays.replicated(x) if jax.typeof(x).sharding.spec[-1] else x
+    return jnp.moveaxis(x, -1, 0)
+
+
+def _reader(table: jax.Array, fill: float | None, casts: tuple[DTypeLike, ...]) -> Read:
+    def read(ids: jax.Array) -> jax.Array:
+        rows = tables.take(table, ids, fill=fill)
+        return functools.reduce(jnp.astype, casts, rows)
+
+    return read
+
+
+def _at_once(
+    table: jax.Array, ids: jax.Array, weights: jax.Array | None = None, **options: Any
+) -> jax.Array:
+    return pool_from(_reader(table, **options), ids, weights, by_column=False)
+
+
+def _on_a_cpu(
+    table: jax.Array, ids: jax.Array, weights: jax.Array | None = None, **options: Any
+) -> jax.Array:
+    by_column = chunks.is_worth_chunks(ids.size, _arrays.row_size(table))
+    return pool_from(_reader(table, **options), ids, weights, by_column=by_column)
+
+
+@functools.partial(jax.jit, static_argnames=("fill", "casts"))
+def _compiled(*operands: jax.Array, **options: Any) -> jax.Array:
+    return pool_p.bind(*operands, **options)
+
+
+def _result_type(
+    *types: jax.core.ShapedArray, **options: Any
+) -> jax.core.AbstractValue:
+    return jax.make_jaxpr(functools.partial(_at_once, **options))(*types).out_avals[0]
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], **options: Any
+) -> tuple[jax.Array, int]:
+    if axes[0] is not None:  # A stack of tables.
+        each = functools.partial(_at_once, **options)
+        return jax.vmap(each, tuple(axes))(*operands), 0
+    leading = jax.vmap(lambda *xs: xs, tuple(axes[1:]))(*operands[1:])
+    return pool_p.bind(operands[0], *leading, **options), 0
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    (table, ids, *weights), terms = primals, []
+    if not isinstance(tangents[0], ad.Zero):
+        linear = options | {"fill": None if options["fill"] is None else 0.0}
+        terms.append(_at_once(tangents[0], ids, *weights, **linear))
+    if weights and not isinstance(tangents[2], ad.Zero):
+        terms.append(pool_p.bind(table, ids, tangents[2], **options))
+    return pool_p.bind(*primals, **options), functools.reduce(jnp.add, terms)
+
+
+def _transpose_by_weights(
+    cotangent: jax.Array, table: jax.Array, ids: jax.Array, weights: Any, **options: Any
+) -> list[jax.Array | None]:
+    read, cotangent = _reader(table, **options), ad.instantiate_zeros(cotangent)
+
+    def of_column(column: jax.Array) -> jax.Array:
+        products = _arrays.widen(read(column)) * cotangent
+        return products.sum(axis=tuple(range(column.ndim, products.ndim)))
+
+    columns = lax.map(of_column, _columns(ids))
+    return [None, None, jnp.moveaxis(columns, 0, -1).astype(weights.aval.dtype)]
+
+
+pool_p.def_impl(_compiled)
+pool_p.def_abstract_eval(_result_type)
+mlir.register_lowering(pool_p, mlir.lower_fun(_at_once, multiple_results=False))
+mlir.register_lowering(pool_p, mlir.lower_fun(_on_a_cpu, multiple_results=False), "cpu")
+batching.primitive_batchers[pool_p] = _batch
+ad.primitive_jvps[pool_p] = _jvp
+ad.primitive_transposes[pool_p] = _transpose_by_weights

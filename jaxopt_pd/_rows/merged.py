@@ -1,0 +1,133 @@
+"""Entries whose repeats have been summed, and the index that finds the repeats."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+from jax.typing import DTypeLike
+
+from jaxopt_pd import _arrays, _kernels
+from jaxopt_pd._kernels import Pooled
+from jaxopt_pd._rows.parts import Add, Move, Set
+
+Carry = TypeVar("Carry")
+Extra = TypeVar("Extra")
+Results = TypeVar("Results")
+
+
+class Index:
+    """Finds the repeats in a list of ids once, for all who hold the same list."""
+
+    def __init__(self) -> None:
+        self._found: tuple[object, jax.Array] | None = None
+
+    def first_positions(self, ids: jax.Array, num_rows: int) -> jax.Array:
+        # What one trace found, such as that of a branch, is of no use in another.
+        trace = get_opaque_trace_state()
+        if self._found is None or self._found[0] != trace:
+            self._found = trace, _kernels.first_positions(ids, num_rows)
+        return self._found[1]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Merged:
+    """One entry for each row, among padding whose values hold anything.
+
+    Attributes:
+        ids: -1 for padding.
+        values: What each entry adds to its row, or how it sets it; at least float32.
+        count: If given, all entries from this one on are padding, and are not visited.
+        length: The number of entries before the merge, which `entries` gives back.
+        is_whole: Whether entry `i` stands for row `i`, of a table no longer than that.
+    """
+
+    ids: jax.Array
+    values: jax.Array | Pooled | Move
+    count: jax.Array | None
+    length: int = dataclasses.field(metadata={"static": True})
+    is_whole: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def sample(self) -> jax.Array:
+        """An array with the dtype and the shape of row of the values."""
+        if isinstance(self.values, Pooled):
+            return self.values.vectors
+        return self.values.new if isinstance(self.values, Move) else self.values
+
+    def rows(self) -> jax.Array:
+        """What each entry adds."""
+        if isinstance(self.values, Pooled):
+            return self.values.rows()
+        return (
+            self.values.difference() if isinstance(self.values, Move) else self.values
+        )
+
+    def with_values(self, values: jax.Array | Pooled | Move) -> "Merged":
+        return dataclasses.replace(self, values=values)
+
+    def astype(self, dtype: DTypeLike) -> "Merged":
+        if self.sample.dtype == dtype:
+            return self
+        return self.with_values(self.rows().astype(dtype))
+
+    def flat_ids(self) -> jax.Array:
+        return _arrays.resize(self.ids, self.length)
+
+    def entries(self) -> Add:
+        # Adding minus zero changes no bit of any weight; plus zero would change -0.0.
+        rows = _arrays.where_rows(self.ids >= 0, self.rows(), -0.0)
+        return Add(self.flat_ids(), _arrays.resize(rows, self.length))
+
+    def stored(self) -> Add | Set:
+        """In a form whose every array leads with the entries."""
+        if not isinstance(self.values, Move):
+            return self.entries()
+        rows = jax.tree.map(lambda x: _arrays.where_rows(self.ids >= 0, x), self.values)
+        move = jax.tree.map(lambda x: _arrays.resize(x, self.length), rows)
+        return Set(self.flat_ids(), move)
+
+    def in_chunks(
+        self,
+        step: Callable[[Carry, "Merged", Extra], tuple[Carry, Results]],
+        carry: Carry,
+        extra: Extra = None,
+    ) -> tuple[Carry, Results]:
+        """Runs `step` on the entries in use, and on their rows of `extra`."""
+        shared = self.values.vectors if isinstance(self.values, Pooled) else None
+
+        def on_chunk(carry: Carry, chunk: tuple) -> tuple[Carry, Results]:
+            ids, values, extra = chunk
+            values = values if shared is None else Pooled(values[0], values[1], shared)
+            return step(
+                carry, Merged(ids, values, None, len(ids), self.is_whole), extra
+            )
+
+        values = self.values[:2] if isinstance(self.values, Pooled) else self.values
+        entries, row_size = (self.ids, values, extra), _arrays.row_size(self.sample)
+        return _kernels.in_chunks(on_chunk, carry, entries, self.count, row_size)
+
+    def add_to(self, table: jax.Array, ids_to_write: jax.Array) -> jax.Array:
+        """Writes each row once, so that a 16-bit weight is rounded once."""
+
+        def write(
+            table: jax.Array, chunk: Merged, ids: jax.Array
+        ) -> tuple[jax.Array, None]:
+            sets = isinstance(chunk.values, Move)
+            if not sets and _arrays.has_full_precision(table.dtype):
+                return _kernels.add(table, ids, chunk.rows()), None
+            old = _arrays.widen(_kernels.take(table, chunk.ids))
+            if isinstance(chunk.values, Move):
+                return _kernels.put(table, ids, chunk.values.applied_to(old)), None
+            return _kernels.put(table, ids, old + chunk.rows()), None
+
+        return self.in_chunks(write, table, ids_to_write)[0]
+
+
+def whole(ids: jax.Array, sums: jax.Array) -> Merged:
+    """The merge of entries `ids`, whose `sums` fill a table."""
+    unlisted = jnp.full(len(sums), -1, jnp.int32)
+    return Merged(_kernels.put(unlisted, ids, ids), sums, None, len(ids), is_whole=True)

@@ -1,0 +1,124 @@
+"""The forms in which a `SparseRows` holds its entries.
+
+Every array leads with entries or bags, so that parts can be stacked, split and joined
+leaf by leaf. A stack, as from `vmap`, has more axes in front.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_pd import _arrays, _kernels
+
+# Narrower rows take less room than an entry's weight and source.
+LEAST_WIDTH = 4
+
+
+class Add(NamedTuple):
+    """`values[i]` adds to row `ids[i]`."""
+
+    ids: jax.Array
+    values: jax.Array
+
+    def flat_ids(self) -> jax.Array:
+        return self.ids
+
+    def entries(self) -> "Add":
+        return self
+
+
+class Bags(NamedTuple):
+    """`weights[a, l, c] * vectors[a, c]` adds to row `ids[a, l, c]`.
+
+    Axis `l` runs over a bag. It keeps the place that it had in the model's ids.
+    """
+
+    ids: jax.Array
+    weights: jax.Array
+    vectors: jax.Array
+
+    def flat_ids(self) -> jax.Array:
+        return jax.lax.collapse(self.ids, self.ids.ndim - 3)
+
+    def entries(self) -> Add:
+        start = self.ids.ndim - 3
+        vectors = jnp.expand_dims(_arrays.widen(self.vectors), start + 1)
+        values = _arrays.over_rows(self.weights, vectors) * vectors
+        values = jax.lax.collapse(values, start, start + 3)
+        return Add(self.flat_ids(), values.astype(self.vectors.dtype))
+
+
+class Move(NamedTuple):
+    """Rows that go from `old` to `new`, which lies within the bounds, if any."""
+
+    old: jax.Array
+    new: jax.Array
+    low: jax.Array | None = None  # one for each row
+    high: jax.Array | None = None
+
+    def difference(self) -> jax.Array:
+        """The step, for where only a step will do. `old + step` stays in bounds."""
+        step = self.new - self.old
+        if self.low is None or self.high is None:
+            return step
+        # Rounding can take old + (high - old) past high. One unit less is enough.
+        low, high = (_arrays.over_rows(x, step) for x in (self.low, self.high))
+        landed, far = self.old + step, jnp.finfo(step.dtype).max
+        inward = jnp.where(landed > high, -far, jnp.where(landed < low, far, step))
+        return jnp.nextafter(step, inward)
+
+    def applied_to(self, rows: jax.Array) -> jax.Array:
+        """Exactly `new` for the rows that it was made for. Others take the step."""
+        return jnp.where(rows == self.old, self.new, rows + (self.new - self.old))
+
+
+class Set(NamedTuple):
+    """Row `ids[i]` is set as `move` says. Ids do not repeat."""
+
+    ids: jax.Array
+    move: Move
+
+    def flat_ids(self) -> jax.Array:
+        return self.ids
+
+    def entries(self) -> Add:
+        return Add(self.ids, _arrays.where_rows(self.ids >= 0, self.move.difference()))
+
+
+def as_bags(part: Add | Bags) -> Bags:
+    if isinstance(part, Bags):
+        return part
+    ids = part.ids[:, None, None]
+    weights = jnp.ones_like(ids, _arrays.widen(part.values).dtype)
+    return Bags(ids, weights, part.values[:, None])
+
+
+def as_pooled(parts: Sequence[Bags]) -> _kernels.Pooled:
+    """The entries of all `parts`, in one list."""
+    sources, start = [], 0
+    for part in parts:
+        before, _, after = part.ids.shape
+        bags = start + _arrays.positions(before * after).reshape(before, 1, after)
+        sources.append(jnp.broadcast_to(bags, part.ids.shape).ravel())
+        start += before * after
+    weights = [_arrays.replicated(part.weights).ravel() for part in parts]
+    vectors = [jax.lax.collapse(_arrays.replicated(p.vectors), 0, 2) for p in parts]
+    sources, weights, vectors = map(_arrays.concatenate, (sources, weights, vectors))
+    vectors = _arrays.widen(vectors)
+    return _kernels.Pooled(sources, weights.astype(vectors.dtype), vectors)
+
+
+def shares_vectors(parts: Sequence[object]) -> bool:
+    """Whether bags are long and wide enough to be worth keeping as bags."""
+    bags = [part for part in parts if isinstance(part, Bags)]
+    lists = [part for part in parts if isinstance(part, Add)]
+    if not bags or len(bags) + len(lists) < len(parts):
+        return False
+    row_size = math.prod(bags[0].vectors.shape[bags[0].ids.ndim - 1 :])
+    entries = sum(part.ids.size for part in (*bags, *lists))
+    vectors = sum(part.vectors.size for part in bags)
+    vectors += sum(part.values.size for part in lists)
+    return row_size >= LEAST_WIDTH and 0 < 3 * vectors <= entries * row_size

@@ -45,7 +45,7 @@ def any_in_row(x: ArrayLike) -> jax.Array:
     return jnp.any(jnp.not_equal(x, 0), axis=tuple(range(1, jnp.ndim(x))))
 
 
-def in_range(ids: jax.Array, num_rows: int) -> jax.Array:
+def in_range(ids: jax.Array, num_rows: ArrayLike) -> jax.Array:
     return (ids >= 0) & (ids < num_rows)
 
 

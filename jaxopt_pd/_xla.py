@@ -31,6 +31,11 @@ def compute_once(x: jax.Array, other: jax.Array) -> jax.Array:
     return x / jnp.where(jnp.isnan(other), other, 1)
 
 
+def compute_ids_once(ids: jax.Array, other: jax.Array) -> jax.Array:
+    """`compute_once` for ids. `other` is any id, or -1."""
+    return lax.div(ids, jnp.where(other < -1, other, 1))
+
+
 def shard_like(table: jax.Array, x: jax.Array) -> jax.Array:
     """Returns `x`, which has a row for each of `table`, split over devices as it is.
 

@@ -59,3 +59,9 @@ def assert_identical(actual, expected):
 def temp_bytes(function, *shapes, donate=(0, 1)):
     compiled = jax.jit(function, donate_argnums=donate).lower(*shapes).compile()
     return compiled.memory_analysis().temp_size_in_bytes
+
+
+def draw_ids(seed, size, num_rows):
+    rng = np.random.default_rng(seed)
+    pool = rng.integers(0, num_rows, rng.integers(1, 4 * size + 2))
+    return rng.choice(np.append(pool, [-1, num_rows - 1, 0]), size).astype(np.int32)

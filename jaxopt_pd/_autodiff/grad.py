@@ -13,7 +13,7 @@ from jaxopt_pd import _checks, _xla
 from jaxopt_pd._autodiff.reads import Lookup
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd._rows import sparse_rows
-from jaxopt_pd._rows.merged import Index
+from jaxopt_pd._rows.index import Index
 from jaxopt_pd._rows.parts import Add, Bags
 from jaxopt_pd._rows.sparse_rows import SparseRows
 

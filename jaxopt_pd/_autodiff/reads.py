@@ -52,7 +52,6 @@ class Lookup:
         """Whether it gives whole real rows, of some width, after the axes of ids."""
         return (
             self.sizes[1:] == self.table.shape[1:]
-            and self.numbers.start_index_map == (0,)
             and min(self.numbers.offset_dims, default=-1) == len(self.ids_shape)
             and _arrays.row_size(self.table) >= parts.LEAST_WIDTH
             and jnp.issubdtype(self.table.dtype, jnp.floating)

@@ -66,14 +66,11 @@ class Batch(NamedTuple):
     slots: jax.Array | None
 
     @classmethod
-    def of(cls, seen: Impressions, first: jax.Array) -> "Batch":
+    def of(cls, seen: Impressions, repeats: _kernels.Repeats) -> "Batch":
+        (first, ids), slots = repeats, seen.slots
         pushed = jnp.stack([seen.shows, seen.clicks], axis=-1).reshape(-1, 2)
-        slots = seen.slots
         if slots is not None:
-            slots = jax.ops.segment_max(
-                _arrays.replicated(slots.ravel()), first, len(first)
-            )
-        ids = _kernels.distinct(seen.ids.ravel(), first)
+            slots = _kernels.max_by(slots.ravel(), first, len(first))
         return cls(ids, _kernels.sum_by(pushed, first, len(first)), slots)
 
 

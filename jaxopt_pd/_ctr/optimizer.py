@@ -138,10 +138,10 @@ def table_optimizer(
             for part, param in zip(gradient, table, strict=True):
                 check_gradient(path, part, param)
             seen = _seen_by(impressions, path, len(tables))
-            first = sparse_rows.first_positions_like(
+            repeats = sparse_rows.repeats_like(
                 gradient.embedding, seen.ids.ravel(), len(table.weight)
             )
-            batches.append(counts.Batch.of(seen, first))
+            batches.append(counts.Batch.of(seen, repeats))
         if scale_by_show:
             extra["grad_divisor"] = tree.unflatten(map(_shows, batches, tables))
 

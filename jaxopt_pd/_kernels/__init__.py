@@ -2,20 +2,29 @@
 
 from jaxopt_pd._kernels.chunks import in_chunks, in_whole_chunks, is_worth_chunks
 from jaxopt_pd._kernels.pooling import pool, pool_from, pool_p
-from jaxopt_pd._kernels.repeats import compact, distinct, first_positions
-from jaxopt_pd._kernels.sums import Pooled, add_pooled, merge_pooled, sum_by
+from jaxopt_pd._kernels.repeats import (
+    Repeats,
+    compact,
+    find_repeats,
+    find_repeats_in_each,
+    first_positions,
+)
+from jaxopt_pd._kernels.sums import Pooled, add_pooled, max_by, merge_pooled, sum_by
 from jaxopt_pd._kernels.tables import add, put, take
 
 __all__ = [
     "Pooled",
+    "Repeats",
     "add",
     "add_pooled",
     "compact",
-    "distinct",
+    "find_repeats",
+    "find_repeats_in_each",
     "first_positions",
     "in_chunks",
     "in_whole_chunks",
     "is_worth_chunks",
+    "max_by",
     "merge_pooled",
     "pool",
     "pool_from",

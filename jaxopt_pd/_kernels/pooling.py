@@ -107,7 +107,9 @@ def _batch(
 
 
 def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], **options: Any
+    primals: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | ad.Zero],
+    **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
     (table, ids, *weights), terms = primals, []
     if not isinstance(tangents[0], ad.Zero):

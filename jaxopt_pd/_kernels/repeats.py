@@ -5,12 +5,15 @@ agree exactly, so the choice among them changes the speed alone.
 """
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxopt_pd import _arrays
+from jaxopt_pd import _arrays, _xla
 from jaxopt_pd._kernels import tables
 
 _FEW = 64
@@ -86,9 +89,32 @@ def first_positions(ids: jax.Array, num_rows: int) -> jax.Array:
     return _first_positions(ids, num_rows if is_short else None)
 
 
-def distinct(ids: jax.Array, first: jax.Array) -> jax.Array:
-    """`ids` with -1 in place of each repeat and of padding."""
-    return jnp.where(first == _arrays.positions(ids.size), _arrays.replicated(ids), -1)
+class Repeats(NamedTuple):
+    """`first_positions`, and the ids with -1 in place of each repeat and of padding."""
+
+    first: jax.Array
+    distinct: jax.Array
+
+    @classmethod
+    def of(cls, ids: jax.Array, first: jax.Array) -> "Repeats":
+        is_first = first == _arrays.positions(ids.size)
+        return cls(first, jnp.where(is_first, _arrays.replicated(ids), -1))
+
+
+def find_repeats(ids: jax.Array, num_rows: int) -> Repeats:
+    return Repeats.of(ids, first_positions(ids, num_rows))
+
+
+def find_repeats_in_each(lists: Sequence[tuple[jax.Array, int]]) -> list[Repeats]:
+    """`find_repeats` for lists of one length, in one loop."""
+    stack = jnp.stack([_arrays.replicated(ids) for ids, _ in lists])
+    num_rows = np.array([[count] for _, count in lists], np.int32)
+    stack = jnp.where(_arrays.in_range(stack, num_rows), stack, -1)
+    found = lax.map(lambda ids: Repeats.of(ids, _first_positions(ids, None)), stack)
+    return [
+        Repeats(first, _xla.compute_ids_once(distinct, stack[0, 0]))
+        for first, distinct in zip(*map(jnp.unstack, found), strict=True)
+    ]
 
 
 def running_count(flags: jax.Array) -> jax.Array:

@@ -27,6 +27,12 @@ def sum_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
     return jax.ops.segment_sum(values, _arrays.replicated(segments), size)
 
 
+def max_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
+    return jax.ops.segment_max(
+        _arrays.replicated(values), _arrays.replicated(segments), size
+    )
+
+
 def add_pooled(table: jax.Array, ids: jax.Array, pooled: Pooled) -> jax.Array:
     """Adds each row of `pooled` to row `ids` of the table."""
 

@@ -129,12 +129,16 @@ class _Clip(NamedTuple):
 
 
 def _clip(norms: _Norms, limit: jax.Array, p: float) -> _Clip:
-    exponent = 1 if p == math.inf else 1 / p
-    within = lax.stop_gradient(norms.scale * norms.total**exponent) <= limit
+    def root_of(total: jax.Array) -> jax.Array:
+        if p in (1, math.inf):
+            return total
+        return jnp.sqrt(total) if p == 2 else total ** (1 / p)
+
+    within = lax.stop_gradient(norms.scale * root_of(norms.total)) <= limit
     over = (~within & (limit != jnp.inf)) | (limit == 0) | jnp.isnan(norms.total)
     # Slices that are left alone get harmless values, so that no derivative is NaN.
     total = jnp.where(over & (norms.total != 0), norms.total, 1)
-    root = total**exponent
+    root = root_of(total)
     scaled_limit = jnp.where(over, limit, 1) / root
     scale = jnp.where(over, norms.scale, 1)
     factor = _divide(scaled_limit, scale)

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 
 from jaxopt_pd import _arrays, _kernels
@@ -16,20 +15,6 @@ from jaxopt_pd._rows.parts import Add, Move, Set
 Carry = TypeVar("Carry")
 Extra = TypeVar("Extra")
 Results = TypeVar("Results")
-
-
-class Index:
-    """Finds the repeats in a list of ids once, for all who hold the same list."""
-
-    def __init__(self) -> None:
-        self._found: tuple[object, jax.Array] | None = None
-
-    def first_positions(self, ids: jax.Array, num_rows: int) -> jax.Array:
-        # What one trace found, such as that of a branch, is of no use in another.
-        trace = get_opaque_trace_state()
-        if self._found is None or self._found[0] != trace:
-            self._found = trace, _kernels.first_positions(ids, num_rows)
-        return self._found[1]
 
 
 @jax.tree_util.register_dataclass
@@ -68,6 +53,14 @@ class Merged:
 
     def with_values(self, values: jax.Array | Pooled | Move) -> "Merged":
         return dataclasses.replace(self, values=values)
+
+    def scaled(self, scale: Callable[[jax.Array], jax.Array]) -> "Merged":
+        """Multiplies or divides what each entry adds by one number."""
+        if isinstance(self.values, Pooled):
+            return self.with_values(
+                self.values._replace(weights=scale(self.values.weights))
+            )
+        return self.with_values(scale(self.rows()))
 
     def astype(self, dtype: DTypeLike) -> "Merged":
         if self.sample.dtype == dtype:

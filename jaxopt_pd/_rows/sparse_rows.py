@@ -1,6 +1,5 @@
 """The sparse gradient."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,9 +11,11 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_pd import _arrays, _borrowed, _checks, _kernels, _xla
+from jaxopt_pd._kernels import Repeats
 from jaxopt_pd._rows import merged, parts
 from jaxopt_pd._rows.guard import Guarded
-from jaxopt_pd._rows.merged import Index, Merged
+from jaxopt_pd._rows.index import Index, fill_together
+from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.parts import Add, Bags, Set
 
 Part = Add | Bags | Set | Merged
@@ -230,15 +231,21 @@ def flat_values(given: Sequence[Part]) -> jax.Array:
     return _arrays.concatenate(values, stack_rank(given[0]))
 
 
-def first_positions(rows: SparseRows) -> jax.Array:
-    return index_of(rows).first_positions(flat_ids(rows._parts), rows.shape[0])
+def repeats_of(rows: SparseRows) -> Repeats:
+    return index_of(rows).repeats(rows.ids, rows.shape[0])
 
 
 def index_together(leaves: Sequence[SparseRows]) -> None:
-    pass
+    """Fills the indexes of many tables at once. Tiny ones are quicker without."""
+    lists = {
+        index_of(rows): (rows.ids, rows.num_rows)
+        for rows in leaves
+        if not is_merged(rows)
+    }
+    fill_together({i: x for i, x in lists.items() if len(x[0]) < 16 * x[1]})
 
 
-def first_positions_like(rows: object, ids: jax.Array, num_rows: int) -> jax.Array:
+def repeats_like(rows: object, ids: jax.Array, num_rows: int) -> Repeats:
     """Those of `ids`, from the index of `rows` if they turn out to list the same."""
     ids = _arrays.replicated(ids)
     if (
@@ -246,14 +253,16 @@ def first_positions_like(rows: object, ids: jax.Array, num_rows: int) -> jax.Arr
         or is_merged(rows)
         or not 0 < len(ids) == len(rows.ids) < num_rows
     ):
-        return _kernels.first_positions(ids, num_rows)
-    listed, known = _arrays.replicated(rows.ids), first_positions(rows)
+        return _kernels.find_repeats(ids, num_rows)
+    listed, known = _arrays.replicated(rows.ids), repeats_of(rows)
     is_same = jnp.where(
-        known < 0, ~_arrays.in_range(ids, num_rows), listed == ids
+        known.first < 0, ~_arrays.in_range(ids, num_rows), listed == ids
     ).all()
-    ids, known = (_arrays.vary(x, _arrays.axes_of(is_same)) for x in (ids, known))
+    ids, known = jax.tree.map(
+        lambda x: _arrays.vary(x, _arrays.axes_of(is_same)), (ids, known)
+    )
     return lax.cond(
-        is_same, lambda: known, lambda: _kernels.first_positions(ids, num_rows)
+        is_same, lambda: known, lambda: _kernels.find_repeats(ids, num_rows)
     )
 
 
@@ -267,7 +276,8 @@ def merge(rows: SparseRows) -> Merged:
     if len(given) == 1 and isinstance(given[0], Merged):
         return given[0]
     ids = _arrays.replicated(flat_ids(given))
-    if num_rows <= len(ids):  # Then the table is the smaller block.
+    # The table may be the smaller block. But blocks of one shape share their code.
+    if num_rows <= len(ids) and index_of(rows).known() is None:
         dtype = _arrays.widen(jnp.zeros((), rows.dtype)).dtype
         return merged.whole(ids, _add_parts(jnp.zeros(rows.shape, dtype), given))
     pooled = _as_pooled(given)
@@ -275,7 +285,7 @@ def merge(rows: SparseRows) -> Merged:
         len(ids), int(np.prod(row_shape))
     ):
         return _merge_in_place(rows)
-    distinct, sums, count = _merge_pooled(ids, first_positions(rows), pooled)
+    distinct, sums, count = _merge_pooled(ids, repeats_of(rows).first, pooled)
     return Merged(distinct, sums, count, len(ids))
 
 
@@ -283,9 +293,10 @@ _merge_pooled = jax.jit(_kernels.merge_pooled)
 
 
 def _merge_in_place(rows: SparseRows) -> Merged:
-    ids, first = flat_ids(rows._parts), first_positions(rows)
-    sums = _kernels.sum_by(flat_values(rows._parts), first, len(first))
-    return Merged(_kernels.distinct(ids, first), sums, None, len(first))
+    first, distinct = repeats_of(rows)
+    return Merged(
+        distinct, _kernels.sum_by(rows.values, first, len(first)), None, len(first)
+    )
 
 
 def _as_pooled(given: Sequence[Part]) -> _kernels.Pooled | None:
@@ -362,13 +373,10 @@ def _scaled(
     def scale(part: Part) -> Part:
         if isinstance(part, Bags):
             return part._replace(vectors=operation(part.vectors, factor))
-        if not isinstance(part, Merged):
-            ids, values = part.entries()
-            return Add(ids, operation(values, factor))
-        if isinstance(part.values, _kernels.Pooled):
-            weights = operation(part.values.weights, factor)
-            return part.with_values(part.values._replace(weights=weights))
-        return dataclasses.replace(part, values=operation(part.rows(), factor))
+        if isinstance(part, Merged):
+            return part.scaled(lambda x: operation(x, factor))
+        ids, values = part.entries()
+        return Add(ids, operation(values, factor))
 
     scaled = list(map(scale, rows._parts))
     return from_parts(scaled, rows.shape[0], loss_token(rows), index_of(rows))

@@ -1,5 +1,6 @@
 """From a formula on a block of rows to an optax transformation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -68,17 +69,19 @@ def row_rule(
     schedule = _checks.rate(learning_rate)
     _checks.bounds(bounds)
 
-    @jax.jit
-    def init(params: optax.Params) -> optax.OptState:
+    def first_state(
+        params: optax.Params, place: Callable[[jax.Array, jax.Array], jax.Array]
+    ) -> optax.OptState:
         _checks.real("params", params)
 
         def field(make: Callable[[jax.Array], jax.Array]) -> optax.Params:
-            return jax.tree.map(
-                lambda w: _xla.shard_like(w, make(_arrays.widen(w))), params
-            )
+            return jax.tree.map(lambda w: place(w, make(_arrays.widen(w))), params)
 
         fields = {name: field(make) for name, make in initial.items()}
         return state_type(count=jnp.zeros((), jnp.int32), **fields)
+
+    init = jax.jit(functools.partial(first_state, place=_xla.shard_like))
+    unsharded_init = functools.partial(first_state, place=lambda _, x: x)
 
     def formula(
         g: jax.Array,
@@ -122,7 +125,7 @@ def row_rule(
             updates, params, grad_divisor if divides else None, blocks
         )
         shapes = tree.unflatten(leaf.shape for leaf in leaves)
-        layout.check_like(state, jax.eval_shape(init, shapes))
+        layout.check_like(state, jax.eval_shape(unsharded_init, shapes))
         fields = [jax.tree.flatten(getattr(state, field)) for field in initial]
         lr = schedule(state.count)
         results = [

@@ -16,6 +16,7 @@ from jaxopt_pd._rows.guard import Guarded, is_guarded
 from jaxopt_pd._rows.parts import Set
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _norms
+from jaxopt_pd.privacy._deferred import Due
 from jaxopt_pd.privacy._forms import ExampleArray, ExampleRows
 
 
@@ -30,6 +31,7 @@ class ClippedSum(
 
     sums: list[Any]
     draws: list[jax.Array | None]  # of a deferred table, when it was first read
+    due: list[Due | None]
     tree: Any
     l2_norm_clip: float | None
     is_masked: bool
@@ -43,9 +45,12 @@ class ClippedSum(
             )
         other.check_clip(self.l2_norm_clip)
         draws = jax.tree.map(jnp.minimum, self.draws, other.draws)
+        due = jax.tree.map(lambda *xs: jnp.concatenate(xs), self.due, other.due)
         sums = [a + b for a, b in zip(self.sums, other.sums, strict=True)]
         is_masked = self.is_masked and other.is_masked
-        return dataclasses.replace(self, sums=sums, draws=draws, is_masked=is_masked)
+        return dataclasses.replace(
+            self, sums=sums, draws=draws, due=due, is_masked=is_masked
+        )
 
     __radd__ = __add__
 
@@ -74,7 +79,8 @@ class ClippedSum(
     def psum(self, axis_name: Hashable) -> "ClippedSum":
         sums = [collectives.psum(x, axis_name) for x in self.sums]
         draws = lax.pmin(self.draws, axis_name)
-        return dataclasses.replace(self, sums=sums, draws=draws)
+        due = jax.tree.map(lambda x: collectives.all_gather(x, axis_name), self.due)
+        return dataclasses.replace(self, sums=sums, draws=draws, due=due)
 
 
 def clipped_sum(
@@ -155,7 +161,9 @@ def clip_and_sum(
         for share, part in zip(shares, parts, strict=True)
     ]
     draws = [_oldest_draw(leaf, _xla.token_of(root)) for leaf in leaves]
-    return ClippedSum(sums, draws, tree, None, is_masked)
+    due = [leaf.due if isinstance(leaf, ExampleRows) else None for leaf in leaves]
+    due = jax.tree.map(lambda x: _arrays.replicated(lax.collapse(x, 0, 2)), due)
+    return ClippedSum(sums, draws, due, tree, None, is_masked)
 
 
 def checked_mask(mask: ArrayLike, examples: int) -> jax.Array:

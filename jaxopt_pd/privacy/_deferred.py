@@ -88,32 +88,37 @@ def _debt(table: DeferredTable, paid: jax.Array) -> jax.Array:
     return (table.variance[0] - paid[..., 0]) + (table.variance[1] - paid[..., 1])
 
 
-def is_due(table: DeferredTable, paid: jax.Array, rows: jax.Array) -> jax.Array:
-    """Which `rows` are owed enough noise that rounding will not lose it."""
-    largest = abs(rows).max(tuple(range(1, rows.ndim)), initial=0)
-    least = _LEAST_PAYMENT * jnp.finfo(rows.dtype).eps * largest
-    return _debt(table, paid) >= least**2
-
-
 def _owed(table: DeferredTable, paid: jax.Array, noise: jax.Array) -> jax.Array:
     """Scales standard `noise` to the variance that has built up since `paid`."""
     deviation = jnp.sqrt(jnp.maximum(_debt(table, paid), 0)).astype(noise.dtype)
     return _arrays.over_rows(deviation, noise) * noise
 
 
-def with_noise(
-    table: DeferredTable, ids: jax.Array, rows: jax.Array, paid: jax.Array
-) -> jax.Array:
-    """`rows` with the noise that they are owed. Within a step, an id has one value."""
-    noise = _random.normal(_key(table, _random.Stream.READ), rows, ids)
-    return rows + _xla.compute_once(_owed(table, paid, noise), rows)
-
-
 def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
+    """Rows with the noise that they are owed. Within a step, an id has one value."""
     table = jax.tree.map(lambda x: _arrays.on_mesh_of(unpaid, x), table)
-    return with_noise(
-        table, ids, _kernels.take(unpaid, ids), _kernels.take(table.paid, ids)
+    rows = _kernels.take(unpaid, ids)
+    noise = _random.normal(_key(table, _random.Stream.READ), rows, ids)
+    return rows + _xla.compute_once(
+        _owed(table, _kernels.take(table.paid, ids), noise), rows
     )
+
+
+class Due(NamedTuple):
+    """Rows as they were read, to be stored. Those that stay owed have the id -1."""
+
+    ids: jax.Array
+    rows: jax.Array
+
+    @classmethod
+    def of(cls, table: DeferredTable, ids: jax.Array) -> "Due":
+        """Noise is due once there is so much that rounding will not lose it."""
+        stored = _kernels.take(table.unpaid, ids)
+        largest = abs(stored).max(tuple(range(ids.ndim, stored.ndim)), initial=0)
+        least = _LEAST_PAYMENT * jnp.finfo(stored.dtype).eps * largest
+        is_due = _debt(table, _kernels.take(table.paid, ids)) >= least**2
+        rows = read(table, table.unpaid, ids).reshape(ids.size, *table.unpaid.shape[1:])
+        return cls(jnp.where(is_due, ids, -1).ravel(), rows)
 
 
 def warn_if_noise_is_lost(

@@ -12,6 +12,7 @@ from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.guard import Guarded
 from jaxopt_pd._rows.parts import Add, Bags
 from jaxopt_pd._rows.sparse_rows import SparseRows
+from jaxopt_pd.privacy._deferred import Due
 
 _ADVICE = (
     "per-example gradients go to jaxopt_pd.privatize, dpsgd or lazy_dpsgd, first in the"
@@ -24,12 +25,14 @@ class ExampleRows(Guarded, static=("num_rows", "is_masked"), advice=_ADVICE):
     """Example `b` adds `values[b, k]` to row `ids[b, k]`.
 
     For a deferred table, the entries list every row that was read, and `draws` has the
-    table's count of draws when each example read it.
+    table's count of draws when each example read it. `due` saves drawing the noise of
+    those rows again, but is left out for bags, where it would be large.
     """
 
     parts: tuple[Add | Bags, ...]
     num_rows: int
     draws: jax.Array | None = None
+    due: Due | None = None
     is_masked: bool = False
 
     @property

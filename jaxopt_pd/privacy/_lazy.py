@@ -14,10 +14,9 @@ from jaxopt_pd import _arrays, _checks, _kernels, _random
 from jaxopt_pd._rows import compensated, sparse_rows
 from jaxopt_pd._rows.guard import Guarded
 from jaxopt_pd._rows.merged import Merged
-from jaxopt_pd._rows.parts import Move
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _conditions, _deferred
-from jaxopt_pd.privacy._deferred import DeferredTable, is_deferred
+from jaxopt_pd.privacy._deferred import DeferredTable, Due, is_deferred
 from jaxopt_pd.privacy._dpsgd import Mechanism, PrivateState, advance
 
 
@@ -28,12 +27,19 @@ class Payment(
     " rescaling would miss the noise that is still owed. Use jaxopt_pd.dpsgd, or"
     " privatize, for those",
 ):
-    """Sets rows as a `SparseRows` would, but no transformation accepts it."""
+    """An update that sets some rows, whatever they held, and then adds to some."""
 
-    rows: Merged
+    sets: Merged
+    adds: Merged | None = None
+    is_live: ArrayLike = 1  # An update that optax has zeroed must set nothing.
 
     def __radd__(self, table: jax.Array) -> jax.Array:
-        return self.rows.add_to(jnp.asarray(table), self.rows.ids)
+        def put(table: jax.Array, chunk: Merged, _: None) -> tuple[jax.Array, None]:
+            ids = jnp.where(self.is_live, chunk.ids, -1)
+            return _kernels.put(table, ids, chunk.rows()), None
+
+        table, _ = self.sets.in_chunks(put, jnp.asarray(table))
+        return table if self.adds is None else self.adds.add_to(table, self.adds.ids)
 
 
 def lazy_dpsgd(
@@ -82,6 +88,7 @@ def lazy_dpsgd(
         table: DeferredTable,
         total: SparseRows,
         draws: jax.Array | None,
+        due: Due | None,
         lr: ArrayLike,
         key: jax.Array,
     ) -> DeferredTable:
@@ -95,32 +102,27 @@ def lazy_dpsgd(
                 f"A deferred table is split along axis_name={axis_name!r}, which must"
                 " split the batch alone. Give the table a mesh axis of its own."
             )
-        # A read of older params must not undo what has been written since.
-        is_fresh = draws == table.draws
-
-        def settle(_: None, chunk: Merged, __: None) -> tuple[None, tuple[Move, Move]]:
-            stored, paid = (
-                _kernels.take(x, chunk.ids) for x in (table.unpaid, table.paid)
-            )
-            pays = is_fresh & _deferred.is_due(table, paid, stored)
-            as_read = _deferred.with_noise(table, chunk.ids, stored, paid)
-            step = mechanism.mean(chunk.rows()) * -jnp.asarray(lr, stored.dtype)
-            rows = _arrays.where_rows(pays, as_read, stored) + step
-            now_paid = _arrays.where_rows(~pays, paid, table.variance[None])
-            return None, (Move(stored, rows), Move(paid, now_paid))
-
         # Rows are summed first, since one example's step alone may round to nothing.
         merged = sparse_rows.merge(total)
-        _, (rows, paid) = merged.in_chunks(settle, None)
+        step = merged.scaled(lambda x: mechanism.mean(x) * -jnp.asarray(lr, x.dtype))
+        count = None
+        if due is None:
+            count, table = merged.count, jax.tree.map(jnp.asarray, table)
+            _, due = merged.in_chunks(
+                lambda _, rows, __: (None, Due.of(table, rows.ids)), None
+            )
+            due = due._replace(ids=jnp.where(merged.ids < 0, -1, due.ids))
+        # A read of older params must not undo what has been written since.
+        ids = jnp.where(draws == table.draws, due.ids, -1)
+        paid = _kernels.Pooled(
+            jnp.zeros_like(ids), jnp.ones_like(ids, jnp.float32), table.variance[None]
+        )
         high, low = table.variance
         variance = jnp.stack(compensated.add(high, low, deviation(lr) ** 2))
-        both_words = Merged(
-            _arrays.positions(2), Move(table.variance, variance), None, 2
-        )
         return table._replace(
-            unpaid=Payment(merged.with_values(rows)),
-            paid=Payment(merged.with_values(paid)),
-            variance=Payment(both_words),
+            unpaid=Payment(Merged(ids, due.rows, count, len(ids)), step),
+            paid=Payment(Merged(ids, paid, count, len(ids))),
+            variance=Payment(Merged(_arrays.positions(2), variance, None, 2)),
             # Added to the table's key, so that tables that had the same one part ways.
             key=_random.for_shard(key, mechanism.split_axes(table.key)),
             draws=jnp.ones_like(table.draws),
@@ -140,7 +142,11 @@ def lazy_dpsgd(
         for i, leaf in enumerate(leaves):
             if is_deferred(leaf):
                 key = _random.derive(state.key, _random.Stream.REKEY, state.count, i)
-                steps.append(step_table(leaf, total.sums[i], total.draws[i], lr, key))
+                steps.append(
+                    step_table(
+                        leaf, total.sums[i], total.draws[i], total.due[i], lr, key
+                    )
+                )
             else:
                 mean = mechanism.noisy_mean(state, i, total.sums[i], leaf)
                 steps.append(-jnp.asarray(lr, mean.dtype) * mean)

@@ -81,10 +81,8 @@ def _of_rows(leaf: ExampleRows) -> Measured:
 
 
 def _merged(ids: jax.Array, values: jax.Array, num_rows: int) -> parts.Add:
-    first = _kernels.first_positions(ids, num_rows)
-    return parts.Add(
-        _kernels.distinct(ids, first), _kernels.sum_by(values, first, len(ids))
-    )
+    first, distinct = _kernels.find_repeats(ids, num_rows)
+    return parts.Add(distinct, _kernels.sum_by(values, first, len(ids)))
 
 
 def _of_bags(leaf: ExampleRows) -> Measured:

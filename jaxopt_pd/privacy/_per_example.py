@@ -85,11 +85,12 @@ def per_example_grad(
 
             for i, form in enumerate(forms):
                 if form is ExampleRows:
-                    draws = None
+                    parts = _parts(found[i], leaves[i], real, as_read=i in deferred)
+                    draws = due = None
                     if i in deferred:  # No row is written before the loss has read it.
                         draws = _xla.depend_on(_xla.token_of(value), deferred[i].draws)
-                    parts = _parts(found[i], leaves[i], real, as_read=i in deferred)
-                    found[i] = ExampleRows(parts, len(leaves[i]), draws, is_masked)
+                        due = _due(found[i], deferred[i], parts)
+                    found[i] = ExampleRows(parts, len(leaves[i]), draws, due, is_masked)
                 elif form is ExampleFactors:
                     left, right = map(real, _factors(found[i], leaves[i].shape))
                     found[i] = ExampleFactors(left, right, is_masked)
@@ -178,3 +179,14 @@ def _parts(
             )
             parts[i] = Add(ids, real(values))
     return sparse_rows.join_neighbours(parts)
+
+
+def _due(
+    taps: list[Tap], table: _deferred.DeferredTable, parts: tuple[Add | Bags, ...]
+) -> _deferred.Due | None:
+    """It repeats the reads of the loss, so that XLA does them once for both."""
+    if not taps or any(isinstance(part, Bags) for part in parts):
+        return None
+    table = jax.tree.map(jnp.asarray, table)
+    each = [_deferred.Due.of(table, tap.record["read_ids"]) for tap in taps]
+    return jax.tree.map(lambda *xs: _arrays.concatenate(list(xs)), *each)

@@ -163,7 +163,24 @@ REGISTRY = [
 ]
 
 
+# Devices see no formula, so their laws need one optimizer for each way of stepping.
+OF_EACH_KIND = (
+    "sparse_adam",
+    "bounded_chain",
+    "ctr_optimizer",
+    "dpsgd",
+    "lazy_dpsgd",
+    "paddle_dpsgd",
+)
+
+
 def law(name=None):
     """Runs a test on each entry that declares the law, or on all."""
     entries = [entry for entry in REGISTRY if name is None or name in entry.laws]
+    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+
+
+def law_of_devices():
+    entries = [entry for entry in REGISTRY if entry.name in OF_EACH_KIND]
+    assert {entry.kind for entry in entries} == {entry.kind for entry in REGISTRY}
     return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)

@@ -2,13 +2,15 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_pd as jpd
-from tests.conformance.registry import ROWS, batch, law
+from jaxopt_pd._kernels import repeats
+from tests.conformance.registry import ROWS, batch, law, law_of_devices
 from tests.helpers import apply, assert_close, assert_identical, is_rows
 
 DEVICES = 4
@@ -38,7 +40,7 @@ def table_sized(lines):
     return [line for line in lines if re.search(rf"\[(\d+,)*{ROWS}[,\]]", line)]
 
 
-@law()
+@law_of_devices()
 def test_pmap_matches_one_device(entry):
     step, carry = parallel_step(entry)
     step = jax.pmap(step, "d", backend="cpu")
@@ -52,7 +54,7 @@ def test_pmap_matches_one_device(entry):
     assert_identical(replicas[1:], replicas[:1] * (DEVICES - 1))
 
 
-@law()
+@law_of_devices()
 def test_shard_map_matches_one_device_and_moves_only_rows(entry):
     step, carry = parallel_step(entry)
     mesh, specs = mesh_of(AxisType.Auto), (P(), P(), P("d"), P("d"))
@@ -74,7 +76,7 @@ def assert_split_by_rows(tree):
         assert x.sharding.shard_shape(x.shape) == (ROWS // DEVICES, *x.shape[1:])
 
 
-@law()
+@law_of_devices()
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_table_split_by_rows(entry, axis_type):
     tx, params, expected = entry.make(), entry.params(), entry.baseline()
@@ -121,3 +123,16 @@ def test_it_lowers_for_gpu_and_tpu(entry):
     assert not [
         line for line in computed if re.search(r"(->|:) tensor<[\dx]*[fi]64> loc", line)
     ]
+
+
+@law_of_devices()
+def test_a_step_with_the_merge_of_accelerators(entry, monkeypatch):
+    expected, sorted_lengths = entry.baseline(), []
+
+    def by_sorting(ids, num_slots):
+        sorted_lengths.append(len(ids))
+        return jnp.where(ids < 0, -1, repeats.by_sorting(ids))
+
+    monkeypatch.setattr(repeats, "_first_positions", by_sorting)
+    assert_close(entry.train(entry.factory(0.02)), expected)
+    assert sorted_lengths or entry.kind == "kernel"

@@ -7,39 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_pd as jpd
-from jaxopt_pd._kernels import repeats as merge
-from tests.helpers import assert_close, assert_identical
-
-METHODS = {
-    "comparison": lambda ids, _: merge.by_comparison(ids),
-    "sorting": lambda ids, _: merge.by_sorting(ids),
-    "election": lambda ids, _: merge.by_election(ids),
-}
-
-
-def draw_ids(seed, size, num_rows):
-    rng = np.random.default_rng(seed)
-    pool = rng.integers(0, num_rows, rng.integers(1, 4 * size + 2))
-    return rng.choice(np.append(pool, [-1, num_rows - 1, 0]), size).astype(np.int32)
-
-
-@pytest.mark.parametrize("method", METHODS)
-@given(
-    st.integers(0, 10**6), st.sampled_from([1, 300]), st.sampled_from([5, 2**31 - 2])
-)
-def test_each_way_to_merge_finds_the_first_position(method, seed, size, num_rows):
-    ids = draw_ids(seed, size, num_rows)
-    _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
-    owner = jax.jit(METHODS[method], static_argnums=1)(ids, num_rows)
-    np.testing.assert_array_equal(owner[ids >= 0], first[inverse][ids >= 0])
-
-
-@pytest.mark.parametrize("stride", [1, 2**10, 2**18, 46368])
-def test_election_settles_regular_ids(stride):
-    ids = np.tile(np.arange(4000, dtype=np.int32) * stride, 2)
-    np.testing.assert_array_equal(
-        merge.first_positions(ids, 2**31 - 2), np.arange(8000) % 4000
-    )
+from tests.helpers import assert_close, assert_identical, draw_ids
 
 
 @given(st.integers(0, 10**6), st.sampled_from([0, 9, 200]), st.sampled_from([3, 5000]))

@@ -1,0 +1,371 @@
+"""A bag's gradient is one row, and still gives the numbers of a row for each id."""
+
+import functools
+import re
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P, lax
+
+import jaxopt_pd as jpd
+from tests.helpers import apply, assert_close, assert_identical, dense, temp_bytes
+
+KEY = jax.random.key(0)
+ROWS, WIDTH, BAGS, LENGTH = 3000, 32, 40, 15
+RNG = np.random.default_rng(0)
+TABLE = jnp.asarray(RNG.normal(size=(ROWS, WIDTH)), jnp.float32) / 4
+IDS = np.int32(RNG.zipf(1.3, (BAGS, LENGTH)) * 7 % (ROWS + 200) - 20)
+WEIGHTS = np.float32(RNG.normal(size=IDS.shape))
+
+
+def embed(table, ids):
+    return nn.Embed(*table.shape).apply({"params": {"embedding": table}}, ids % ROWS)
+
+
+def in_equinox(table, ids):
+    return jax.vmap(jax.vmap(eqx.nn.Embedding(weight=table)))(ids)
+
+
+def in_a_scan(pool):
+    return lambda t, i: lax.map(lambda i: pool(t, i), i.reshape(2, -1, i.shape[1]))
+
+
+def weighted(table, ids, combiner="sum"):
+    weights = abs(jnp.cos(ids))
+    return jpd.lookup(table, ids, combiner=combiner, weights=weights)
+
+
+# Each reads bags, and beside it is the same read of one row for each id.
+ROWS_OF = lambda t, i: jpd.lookup(t, i)
+POOLS = {
+    "lookup": (
+        functools.partial(jpd.lookup, combiner="sum"),
+        ROWS_OF,
+        lambda x, i: x.sum(1),
+    ),
+    "weights": (
+        weighted,
+        ROWS_OF,
+        lambda x, i: (x * abs(jnp.cos(i))[..., None]).sum(1),
+    ),
+    "vmap": (
+        jax.vmap(functools.partial(jpd.lookup, combiner="sum"), (None, 0)),
+        ROWS_OF,
+        lambda x, i: x.sum(1),
+    ),
+}
+OWN = {
+    "sum": (lambda t, i: t[i], lambda x, i: x.sum(1)),
+    "mean": (lambda t, i: t[i], lambda x, i: x.mean(-2)),
+    "first axis": (lambda t, i: t[i.T], lambda x, i: x.sum(0)),
+    "two axes": (lambda t, i: t[i.reshape(-1, 5, 3)], lambda x, i: x.sum((1, 2))),
+    "masked": (lambda t, i: t[i], lambda x, i: (2 * x * (i > 0)[..., None]).sum(1)),
+    "cast": (lambda t, i: t.astype("bfloat16")[i], lambda x, i: x.sum(1, dtype="f4")),
+    "fill": (lambda t, i: jnp.take(t, i, 0, fill_value=0.5), lambda x, i: x.sum(1)),
+    "flax": (embed, lambda x, i: x.mean(1)),
+    "equinox": (in_equinox, lambda x, i: x.sum(1)),
+}
+POOLS |= {
+    name: (lambda t, i, read=read, pool=pool: pool(read(t, i), i), read, pool)
+    for name, (read, pool) in OWN.items()
+}
+
+
+def loss_of(pool):
+    return lambda table, ids: jnp.sin(pool(table, ids)).sum()
+
+
+def size_of(tree):
+    return sum(x.size for x in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_ids_and_values_are_those_of_a_row_for_each_id(name):
+    pool, read, then = POOLS[name]
+    apart = lambda t, i: then(lax.optimization_barrier(read(t, i)), i)
+    ours, theirs = (
+        jax.jit(jpd.value_and_grad(loss_of(f)))(TABLE, IDS) for f in (pool, apart)
+    )
+    assert size_of(ours) < IDS.size * WIDTH / 4 < size_of(theirs)
+    assert_identical(ours[1].ids, theirs[1].ids)
+    assert_close((ours[0], ours[1].values), (theirs[0], theirs[1].values), 1e-4)
+    assert_close(ours[1].merge().values, theirs[1].merge().values, 1e-4)
+    if name != "cast":  # JAX sums repeats in bfloat16.
+        assert_close(ours[1].to_dense(), jax.grad(loss_of(apart))(TABLE, IDS), 1e-4)
+
+
+SUM = POOLS["lookup"][0]
+NESTED = {
+    "scan": in_a_scan(POOLS["sum"][0]),
+    "remat": jax.checkpoint(weighted),
+    "cond": lambda t, i: lax.cond(i[0, 0] > 0, SUM, POOLS["mean"][0], t, i),
+    "beside single ids": lambda t, i: SUM(t, i) * t[i[:, 0]] + t[i[:, :9]].sum(1),
+    "rows used twice": lambda t, i: (lambda x: x.sum(1) * x[:, 0])(t[i]),
+    "sum over columns": lambda t, i: t[i].sum((1, 2)),
+    "scaled by column": lambda t, i: (t[i] * TABLE[0][None, None]).sum(1),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_bags_among_other_reads(name):
+    loss = loss_of(NESTED[name])
+    step = jax.jit(lambda table: table + jpd.grad(loss)(table, IDS))
+    assert_close(step(TABLE), TABLE + jax.jit(jax.grad(loss))(TABLE, IDS), 2e-4)
+
+
+@pytest.mark.parametrize("grad", [jax.grad, jpd.grad])
+def test_weights_may_be_learned(grad):
+    def loss(params, pool):
+        return jnp.sin(pool(*params)).sum()
+
+    ours = lambda t, w: jpd.lookup(t, IDS, combiner="sum", weights=w)
+    theirs = lambda t, w: jnp.einsum("bld,bl->bd", jpd.lookup(t, IDS), w)
+    grads = jax.jit(grad(loss), static_argnums=1)((TABLE, WEIGHTS), ours)
+    assert_close(dense(grads), jax.grad(loss)((TABLE, WEIGHTS), theirs), 1e-4)
+
+
+def test_a_stack_of_tables():
+    stack = jnp.stack([TABLE, 2 * TABLE])
+    expected = np.stack([jpd.lookup(table, IDS).sum(1) for table in stack])
+    assert_close(jax.vmap(SUM, (0, None))(stack, IDS), expected)
+
+
+RULES = {
+    "sgd": jpd.sparse_sgd(),
+    "rowwise": jpd.rowwise_adagrad(),
+    "elementwise": jpd.elementwise_adagrad(),
+    "bounded": jpd.rowwise_adagrad_v2(bounds=(-0.3, 0.3)),
+    "adam": jpd.sparse_adam(0.1, eps=1e-2),
+    "ftrl": jpd.ftrl(0.1, l1=0.1, beta=1.0),
+    "chain": optax.chain(
+        jpd.sparse(optax.clip_by_global_norm(9.0)),
+        jpd.sparse_sgd(1.0),
+        jpd.renorm_rows(1.0),
+    ),
+    "scaled, then limited": optax.chain(jpd.sparse_sgd(), jpd.renorm_rows(1.0)),
+    "if finite": optax.apply_if_finite(jpd.rowwise_adagrad(bounds=(-0.3, 0.3)), 1),
+}
+
+
+def train(tx, grad, table, ids=IDS, **extra):
+    step = jax.jit(
+        lambda t, s, i: apply(tx, grad(loss_of(weighted))(t, i), s, t, **extra)
+    )
+    return step(*step(table, tx.init(table), ids), ids[::-1] + 1)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_step_on_bags_equals_that_on_the_dense_gradient(name):
+    tx, divisor = RULES[name], jpd.SparseRows(IDS, jnp.ones(IDS.shape), ROWS)
+    ours, theirs = (
+        train(tx, g, TABLE, grad_divisor=divisor) for g in (jpd.grad, jax.grad)
+    )
+    assert_close(ours, theirs, 2e-4)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [np.arange(600), np.arange(600) // 2, np.zeros(600), np.full(600, -9)],
+    ids=["distinct", "pairs", "equal", "padding"],
+)
+@pytest.mark.parametrize("rows", [100, ROWS])
+def test_any_number_of_repeats(ids, rows):
+    ids, tx = np.int32(ids).reshape(IDS.shape), RULES["rowwise"]
+    assert_close(*(train(tx, g, TABLE[:rows], ids) for g in (jpd.grad, jax.grad)), 2e-4)
+
+
+def test_steps_that_round_away_alone_are_summed_first():
+    tx, table = jpd.sparse_sgd(1e-8), jnp.full((ROWS, WIDTH), 1.5)
+    grads = lambda: jpd.grad(lambda t: SUM(t, np.zeros_like(IDS)).sum())(table)
+    moved = jax.jit(lambda: apply(tx, grads(), tx.init(table), table)[0])()
+    assert_close(1.5 - moved[0], np.full(WIDTH, IDS.size * 1e-8), 0, atol=1e-7)
+
+
+def test_a_step_can_be_differentiated_and_mapped():
+    def after_a_step(rate, grad):
+        tx = jpd.rowwise_adagrad(rate)
+        grads = grad(loss_of(SUM))(TABLE, IDS)
+        return (apply(tx, grads, tx.init(TABLE), TABLE)[0] ** 2).sum()
+
+    slopes = jax.jit(jax.vmap(jax.grad(after_a_step), (0, None)), static_argnums=1)
+    rates = jnp.array([0.1, 0.2])
+    assert_close(slopes(rates, jpd.grad), slopes(rates, jax.grad), 1e-4)
+
+
+def test_gradients_and_updates_pass_through_jit_and_cond():
+    tx = RULES["bounded"]
+    grads = jax.jit(jpd.grad(loss_of(SUM)))(TABLE, IDS)
+    expected = apply(tx, grads.to_dense(), tx.init(TABLE), TABLE)[0]
+    updates = jax.jit(tx.update)(grads, tx.init(TABLE), TABLE)[0]
+    assert updates.values.shape == grads.values.shape == (IDS.size, WIDTH)
+    assert_close(TABLE + updates, expected, 1e-4)
+    either = lambda flag: lax.cond(
+        flag, lambda: updates, lambda: optax.tree.zeros_like(grads)
+    )
+    assert_close([TABLE + either(True), TABLE + either(False)], [expected, TABLE], 1e-4)
+    shapes = jax.eval_shape(jpd.grad(loss_of(SUM)), TABLE, IDS)
+    assert shapes.values.shape == grads.values.shape
+
+
+MESH = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
+
+
+@pytest.mark.parametrize("pool", [weighted, NESTED["beside single ids"]])
+def test_devices_exchange_bags(pool):
+    grad, tx = jpd.grad(loss_of(pool)), RULES["rowwise"]
+
+    def step(table, ids):
+        grads = jpd.pmean(grad(table, ids), "d")
+        return apply(tx, grads * 4, tx.init(table), table)[0], grads.ids
+
+    step = jax.shard_map(step, mesh=MESH, in_specs=(P(), P("d")), out_specs=P())
+    table, ids = jax.jit(step)(TABLE, IDS)
+    assert_close(
+        table, apply(tx, grad(TABLE, IDS).to_dense(), tx.init(TABLE), TABLE)[0], 2e-4
+    )
+    assert_identical(
+        ids, np.concatenate([grad(TABLE, i).ids for i in np.split(IDS, 4)])
+    )
+
+
+def test_bags_may_be_joined_leaf_by_leaf():
+    grad = jpd.grad(loss_of(weighted))
+    halves = [jax.jit(grad)(TABLE, ids) for ids in np.split(IDS, 2)]
+    joined = jax.tree.map(lambda *xs: jnp.concatenate(xs), *halves)
+    assert_close(joined.to_dense(), grad(TABLE, IDS).to_dense(), 1e-4)
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize("name", ["rowwise", "ftrl"])
+def test_a_table_split_by_rows(name, axis_type):
+    expected = train(RULES[name], jax.grad, TABLE)
+    types = (jax.sharding.AxisType[axis_type],)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), types, devices=jax.devices("cpu"))):
+        table, ids = jax.device_put((TABLE, IDS), P("d"))
+        tx = RULES[name]
+        step = jax.jit(
+            lambda t, s, i: apply(tx, jpd.grad(loss_of(weighted))(t, i), s, t)
+        )
+        later = jax.device_put(IDS[::-1] + 1, P("d"))
+        ours = step(*step(table, tx.init(table), ids), later)
+    assert ours[0].sharding.shard_shape(TABLE.shape) == (ROWS // 4, WIDTH)
+    assert_close(ours, expected, 2e-4)
+
+
+def private_step(factory, pool, noise=0.0):
+    tx = factory(0.5, 1.0, noise, KEY, expected_batch_size=4)
+
+    def step(table, state, ids):
+        grads = jpd.per_example_grad(loss_of(pool))(table, ids, mask=None)
+        return apply(tx, grads, state, table)
+
+    return tx, step
+
+
+def prepared(factory, table):
+    return jpd.privacy.defer(table, factory is jpd.lazy_dpsgd, KEY)
+
+
+@pytest.mark.parametrize("factory", [jpd.dpsgd, jpd.lazy_dpsgd])
+@pytest.mark.parametrize("bags", [1, 4])
+@pytest.mark.parametrize("pool", [weighted, NESTED["beside single ids"]])
+def test_examples_are_clipped_as_bags(factory, bags, pool):
+    ids = IDS.reshape(-1, bags, LENGTH)
+    each = np.float64(jax.vmap(jax.grad(loss_of(pool)), (None, 0))(TABLE, ids))
+    norms = np.linalg.norm(each.reshape(len(ids), -1), axis=1)
+    expected = TABLE - np.tensordot(1 / np.maximum(norms, 1), each, 1) / 8
+    (tx, step), table = private_step(factory, pool), prepared(factory, TABLE)
+    table = jax.jit(step)(table, tx.init(table), ids)[0]
+    assert_close(jpd.privacy.release(table)[0], expected, 1e-4)
+
+
+def test_a_deferred_bag_is_stored_as_it_was_read():
+    pool = lambda table, ids: 0 * SUM(table, ids)
+    (tx, step), table = (
+        private_step(jpd.lazy_dpsgd, pool, 8.0),
+        prepared(jpd.lazy_dpsgd, TABLE),
+    )
+    table, state = jax.jit(step)(table, tx.init(table), IDS)
+    read = jpd.per_example_grad(lambda t, i: (0.0, SUM(t, i)), has_aux=True)
+    seen = jax.jit(read)(table, IDS, mask=None)[1]
+    stored = jax.jit(step)(table, state, IDS)[0].unpaid
+    assert_close(seen, SUM(stored, IDS))
+    assert (
+        0.9 < np.std((stored - TABLE)[np.unique(IDS[(IDS >= 0) & (IDS < ROWS)])]) < 1.1
+    )
+
+
+@pytest.mark.parametrize("gap", [0, 1e-7, 1e-5, 1e-3])
+def test_bags_that_cancel_stay_within_the_clip(gap):
+    def loss(table, ids):
+        weights = 1e6 * jnp.tile(jnp.array([1, gap - 1]), 8)
+        first, second = (
+            jpd.lookup(table, ids, combiner="sum", weights=w)
+            for w in (weights, abs(weights))
+        )
+        return (first + second - (1 - gap) * SUM(table, ids) * 1e6).sum()
+
+    tx, ids = jpd.privatize(1.0, 0.0, KEY, expected_batch_size=1), np.full((1, 16), 5)
+    grads = jpd.per_example_grad(loss)(TABLE, ids, mask=None)
+    assert np.linalg.norm(tx.update(grads, tx.init(TABLE), TABLE)[0]) <= 1 + 1e-4
+
+
+LARGE, MANY = (
+    jax.ShapeDtypeStruct((10**6, 128), jnp.float32),
+    np.zeros((2048, 40), np.int32),
+)
+EVERY_ROW = MANY.size * 128 * 4
+
+
+@pytest.mark.parametrize("name", ["lookup", "weights", "sum", "mean", "masked"])
+def test_a_row_for_each_id_is_never_formed(name):
+    pool, tx = POOLS[name][0], jpd.rowwise_adagrad_v2()
+    step = lambda t, s, i: apply(tx, jpd.grad(loss_of(pool))(t, i), s, t)
+    assert (
+        temp_bytes(step, LARGE, jax.eval_shape(tx.init, LARGE), MANY) < 0.7 * EVERY_ROW
+    )
+
+
+def test_nor_by_a_lookup_alone_by_pmean_or_by_the_clip():
+    def averaged(table, ids):
+        return jpd.pmean(jpd.grad(loss_of(SUM))(table, ids), "d")
+
+    def clipped(table, ids):
+        grads = jpd.per_example_grad(loss_of(SUM))(table, ids, mask=None)
+        return jpd.privacy.clipped_sum(grads, 1.0)
+
+    averaged = jax.shard_map(averaged, mesh=MESH, in_specs=(P(), P("d")), out_specs=P())
+    deferred = jax.eval_shape(functools.partial(prepared, jpd.lazy_dpsgd), LARGE)
+    for function, table in (
+        (SUM, LARGE),
+        (averaged, LARGE),
+        (clipped, LARGE),
+        (clipped, deferred),
+    ):
+        memory = jax.jit(function).lower(table, MANY).compile().memory_analysis()
+        assert memory.temp_size_in_bytes + memory.output_size_in_bytes < EVERY_ROW / 2
+
+
+@pytest.mark.parametrize("name", [*RULES, "lazy"])
+def test_the_table_is_not_copied(name):
+    tx, table = RULES.get(name), LARGE
+    step = lambda t, s, i: apply(tx, jpd.grad(loss_of(SUM))(t, i), s, t)
+    if name == "lazy":
+        tx, step = private_step(jpd.lazy_dpsgd, SUM, 1.0)
+        table = jax.eval_shape(functools.partial(prepared, jpd.lazy_dpsgd), LARGE)
+    assert temp_bytes(step, table, jax.eval_shape(tx.init, table), IDS) < 3 * 10**6
+
+
+def test_accelerators_get_no_loop():
+    tx = RULES["adam"]
+    step = jax.jit(lambda t, s: apply(tx, jpd.grad(loss_of(SUM))(t, IDS), s, t)[0])
+    text = (
+        step.trace(TABLE, tx.init(TABLE)).lower(lowering_platforms=("tpu",)).as_text()
+    )
+    assert len(re.findall("stablehlo.sort", text)) == 1
+    assert "stablehlo.while" not in text

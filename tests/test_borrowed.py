@@ -1,0 +1,83 @@
+"""The names that we borrow from JAX and optax still mean what we take them to."""
+
+import importlib
+import pkgutil
+import types
+
+import jax
+import jax.extend.random
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import P, lax
+
+import jaxopt_pd as jpd
+from jaxopt_pd import _borrowed
+from jaxopt_pd._optim import refusals
+
+MESH = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
+X = jnp.ones(4)
+
+
+def last_name(function, *arguments):
+    jaxpr = jax.make_jaxpr(function)(*arguments)
+    return jaxpr.eqns[-1].primitive.name
+
+
+def test_the_names_of_primitives():
+    replicated = jax.NamedSharding(MESH, P())
+    explicit = jax.NamedSharding(
+        jax.make_mesh((4,), ("d",), devices=jax.devices("cpu")), P()
+    )
+    assert last_name(jax.jit(jnp.sin), X) in _borrowed.CALLS
+    assert last_name(jax.checkpoint(jnp.sin), X) == _borrowed.REMAT
+    assert last_name(jax.random.bits, jax.random.key(0)) in _borrowed.DRAWS
+    for relabel in (
+        jnp.copy,
+        lambda x: lax.with_sharding_constraint(x, replicated),
+        lambda x: jax.sharding.reshard(x, explicit),
+    ):
+        assert last_name(relabel, X) in _borrowed.RELABELS
+
+
+def test_varying_axes():
+    def on_device(own, shared):
+        assert _borrowed.varying_axes(jax.typeof(own), jax.typeof(shared)) == {"d"}
+        assert not _borrowed.varying_axes(jax.typeof(shared))
+        vary = lambda x: lax.pcast(x, "d", to="varying")
+        assert last_name(vary, shared) in _borrowed.RELABELS
+        return own
+
+    jax.eval_shape(
+        jax.shard_map(on_device, mesh=MESH, in_specs=(P("d"), P()), out_specs=P("d")),
+        X,
+        X,
+    )
+
+
+def test_a_renamed_attribute_raises(monkeypatch):
+    monkeypatch.setattr(jax.core, "ShapedArray", types.SimpleNamespace)
+    with pytest.raises(AttributeError, match="manual_axis_type"):
+        _borrowed.varying_axes(types.SimpleNamespace(renamed=frozenset("d")))
+
+
+def test_the_names_of_states():
+    known = set()
+    for package in (optax, jpd):
+        for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+            if not module.name.endswith(("_test", "test_utils", "conftest")):
+                known |= set(vars(importlib.import_module(module.name)))
+    assert {*refusals._REASONS, *refusals._TAKE_NORMS} <= known
+
+
+def test_the_stack_shows_a_cond_and_the_place_in_a_chain():
+    seen = []
+
+    def note(updates, *_):
+        seen.append((_borrowed.is_running(lax.cond), _borrowed.is_later_in_a_chain()))
+        return updates
+
+    tx = optax.chain(optax.stateless(note), optax.stateless(note))
+    lax.cond(True, lambda: tx.update(X, tx.init(X))[0], lambda: X)
+    note(X)
+    assert seen == [(True, False), (True, True), (False, False)]

@@ -1,0 +1,74 @@
+"""Each trick against XLA's optimizer is still needed, and still works."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+import jaxopt_pd as jpd
+from jaxopt_pd import _xla
+from tests.helpers import apply, temp_bytes
+
+KEY, IDS = jax.random.key(0), np.zeros((200, 5), np.int32)
+TABLE = jax.ShapeDtypeStruct((10**6, 4), jnp.float32)
+
+
+def compiled(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().as_text()
+
+
+def bytes_of_a_step():
+    tx = jpd.sparse_sgd()
+
+    def step(table, state, ids):
+        value, grads = jpd.value_and_grad(lambda t: t[ids].sum())(table)
+        return *apply(tx, grads, state, table), value
+
+    return temp_bytes(step, TABLE, jax.eval_shape(tx.init, TABLE), IDS)
+
+
+def draws_of_noise():
+    def loss(table, ids):
+        rows = table[ids]
+        return jnp.sin(rows * rows[::-1]).sum()
+
+    table = jax.eval_shape(lambda: jpd.privacy.defer(jnp.zeros(TABLE.shape), True, KEY))
+    text = compiled(
+        lambda t, i: jpd.per_example_grad(loss)(t, i, mask=None), table, IDS
+    )
+    return text.count(" rsqrt(")
+
+
+def slices_of_the_index():
+    tx, tables = jpd.sparse_adam(), [TABLE] * 5
+
+    def step(tables, state, ids):
+        grads = [jpd.SparseRows(i, jnp.ones((200, 4)), 10**6) for i in ids.T]
+        return apply(tx, grads, state, tables)
+
+    text = compiled(step, tables, jax.eval_shape(tx.init, tables), IDS)
+    return len(re.findall(r"s32\[1,200\]\S* slice\(", text))
+
+
+def rows_of_state_on_a_device():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
+    table = jax.device_put(jnp.ones((400, 4)), jax.NamedSharding(mesh, P("d")))
+    return jpd.rowwise_adagrad().init(table).g2sum.addressable_shards[0].data.size
+
+
+@pytest.mark.parametrize(
+    ("name", "without", "cost"),
+    [
+        ("depend_on", lambda token, ids: ids, bytes_of_a_step),
+        ("compute_once", lambda x, other: x, draws_of_noise),
+        ("compute_ids_once", lambda ids, other: ids, slices_of_the_index),
+        ("shard_like", lambda table, x: x, rows_of_state_on_a_device),
+    ],
+)
+def test_a_trick_lowers_its_cost(name, without, cost, monkeypatch):
+    with_it = cost()
+    monkeypatch.setattr(_xla, name, without)
+    assert 0 < with_it < cost()

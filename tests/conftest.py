@@ -1,16 +1,30 @@
+import os
 import pathlib
 
 import hypothesis
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Most of the suite's time is XLA's, and many tests compile the same small programs.
+
+# Most of the suite's time is XLA's, so what it compiles is cached, and is by default
+# left unoptimized. CI runs the tests of numbers and of memory again as users compile.
 CACHE = pathlib.Path(__file__).parent.parent / ".cache/jax"
 jax.config.update("jax_compilation_cache_dir", str(CACHE))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+IS_QUICK = not os.environ.get("JAXOPT_PD_OPTIMIZED")
+if IS_QUICK and jax.__version_info__ < (0, 11):  # Later versions lack these emitters.
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 hypothesis.settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _machine_code(request):
+    runs_long = request.node.get_closest_marker("runs_long")
+    jax.config.update("jax_disable_most_optimizations", IS_QUICK and not runs_long)

@@ -1,7 +1,7 @@
 """The names that we borrow from JAX and optax still mean what we take them to."""
 
-import importlib
-import pkgutil
+import pathlib
+import re
 import types
 
 import jax
@@ -62,11 +62,8 @@ def test_a_renamed_attribute_raises(monkeypatch):
 
 
 def test_the_names_of_states():
-    known = set()
-    for package in (optax, jpd):
-        for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-            if not module.name.endswith(("_test", "test_utils", "conftest")):
-                known |= set(vars(importlib.import_module(module.name)))
+    files = (f for p in (optax, jpd) for f in pathlib.Path(p.__path__[0]).rglob("*.py"))
+    known = {name for f in files for name in re.findall(r"class (\w+)", f.read_text())}
     assert {*refusals._REASONS, *refusals._TAKE_NORMS} <= known
 
 

@@ -10,6 +10,7 @@ from jax import P
 
 import jaxopt_pd as jpd
 from jaxopt_pd import _xla
+from jaxopt_pd.privacy import _deferred
 from tests.helpers import apply, temp_bytes
 
 KEY, IDS = jax.random.key(0), np.zeros((200, 5), np.int32)
@@ -31,15 +32,12 @@ def bytes_of_a_step():
 
 
 def draws_of_noise():
-    def loss(table, ids):
-        rows = table[ids]
-        return jnp.sin(rows * rows[::-1]).sum()
+    def uses(table, ids):
+        rows = _deferred.read(table, table.unpaid, ids)
+        return jnp.sin(rows), rows.max(0), rows[::-1] @ jnp.ones(4)
 
     table = jax.eval_shape(lambda: jpd.privacy.defer(jnp.zeros(TABLE.shape), True, KEY))
-    text = compiled(
-        lambda t, i: jpd.per_example_grad(loss)(t, i, mask=None), table, IDS
-    )
-    return text.count(" rsqrt(")
+    return compiled(uses, table, IDS).count(" multiply(")
 
 
 def slices_of_the_index():

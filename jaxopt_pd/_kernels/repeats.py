@@ -18,8 +18,7 @@ from jaxopt_pd._kernels import tables
 
 _FEW = 64
 _SLOTS_PER_ID = 4
-# Up to this many, a slot for every row is quicker than settling collisions.
-_ROWS_PER_ID = 16
+_LONG = 2**14
 
 
 def by_comparison(ids: jax.Array) -> jax.Array:
@@ -85,7 +84,8 @@ def first_positions(ids: jax.Array, num_rows: int) -> jax.Array:
         return ids
     ids = _arrays.replicated(ids)
     ids = jnp.where(_arrays.in_range(ids, num_rows), ids, -1)
-    is_short = num_rows <= _ROWS_PER_ID * ids.size
+    # A slot for every row has no collisions, which long lists are slow to settle.
+    is_short = num_rows <= 1 << _slot_bits(ids.size) + (ids.size >= _LONG)
     return _first_positions(ids, num_rows if is_short else None)
 
 

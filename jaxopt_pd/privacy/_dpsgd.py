@@ -69,9 +69,6 @@ class Mechanism:
         ]
         leaves = jax.tree.leaves(grads, is_leaf=_clipping.is_form)
         arrays = [x for x in leaves if not is_guarded(x)]
-        is_form = list(map(_clipping.is_form, leaves))
-        if not all(is_form):
-            _conditions.warn_of_plain_arrays(is_beside_others=any(is_form))
         split_axes = self.split_axes(params)
         if isinstance(grads, ClippedSum):
             grads.check_clip(self.l2_norm_clip)
@@ -82,6 +79,12 @@ class Mechanism:
         if total.tree != tree or [x.shape for x in total.sums] != shapes:
             given = [np.shape(x) for x in arrays]
             raise _clipping.not_per_example(f"shapes {given} for params of {shapes}")
+        if not all(map(_clipping.is_form, leaves)):
+            # vmap(jaxopt_pd.grad) gives plain arrays beside SparseRows.
+            is_marked = (
+                _clipping.is_form(x) and not isinstance(x, SparseRows) for x in leaves
+            )
+            _conditions.warn_of_plain_arrays(is_beside_others=any(is_marked))
         _conditions.check_axes(self.batch_axes, tables, total.sums)
         if self.axis_name is None:
             return total, tables

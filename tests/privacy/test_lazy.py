@@ -49,6 +49,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.runs_long
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_rows_read_always_once_and_never_get_all_their_noise(name):
     variances = np.float64(SCHEDULES[name](jnp.arange(STEPS))) ** 2
@@ -244,6 +245,7 @@ def test_steps_that_round_away_alone_are_summed_first():
     assert_identical(ours, run(many(0.01, 0.0, jpd.dpsgd), loss, table, ids)[0])
 
 
+@pytest.mark.runs_long
 @pytest.mark.parametrize("rate", [0.001, 0.005, 0.1])
 def test_noise_below_the_rounding_reaches_read_and_unread_rows_alike(rate):
     steps, params = 20_000, defer(jnp.full((64, 128), 1.5), True, KEY)

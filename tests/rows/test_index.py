@@ -53,9 +53,9 @@ LOSSES = {
 def test_a_chain_searches_each_list_of_ids_once(name, searches):
     expected, loss = LOSSES[name]
     params = [jax.random.normal(KEY, x.shape) for x in PARAMS]
-    jax.eval_shape(lambda: step(CHAIN, loss, params))
+    jax.eval_shape(lambda ids: step(CHAIN, loss, params, ids), IDS)
     assert len(searches) == expected
-    ours = jax.jit(lambda: step(jpd.sparse_sgd(1.0), loss, params))()
+    ours = jax.jit(lambda ids: step(jpd.sparse_sgd(1.0), loss, params, ids))(IDS)
     assert_close(ours, jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, IDS)))
 
 
@@ -83,7 +83,7 @@ def test_the_index_is_shared_after_pmean(searches):
 def test_many_tables_share_one_search(searches):
     params = [jnp.ones((rows, 2)) for rows in (9, 40, 70, 500, 900, 5000)]
     loss = lambda p, ids: sum((t[ids[:, i]] ** 2).sum() for i, t in enumerate(p))
-    ours = jax.jit(lambda: step(jpd.rowwise_adagrad(), loss, params))()
+    ours = jax.jit(lambda p, i: step(jpd.rowwise_adagrad(), loss, p, i))(params, IDS)
     assert len(searches) == 1
     tx = jpd.rowwise_adagrad()
     assert_close(
@@ -108,16 +108,18 @@ def test_an_index_found_in_a_branch_stays_there():
 def test_impressions_need_not_have_the_ids_of_the_gradient(shown, width):
     tx = jpd.ctr_optimizer(KEY, threshold=0.25, scale_by_show=True)
     table = jpd.FeatureTable.zeros(5000, width)
-    grad = jpd.grad(lambda t: sum(jpd.lookup(x, IDS).sum() for x in t))
 
     def twice(form):
-        carry = table, tx.init(table)
-        for _ in range(2):
-            seen = jpd.Impressions(shown, 0)
-            carry = apply(tx, form(grad(carry[0])), *carry[::-1], impressions=seen)
-        return carry
+        @jax.jit
+        def step(table, state, ids, shown):
+            grads = jpd.grad(lambda t: sum(jpd.lookup(x, ids).sum() for x in t))(table)
+            return apply(
+                tx, form(grads), state, table, impressions=jpd.Impressions(shown, 0)
+            )
 
-    ours = jax.jit(lambda: twice(lambda grads: grads))()
+        return step(*step(table, tx.init(table), IDS, shown), IDS, shown)
+
+    ours = twice(lambda grads: grads)
     assert_close(ours, twice(dense), atol=1e-7)
     counts = np.bincount(shown[shown >= 0], minlength=5000)
     assert_close(jpd.feature_stats(ours[1]).show, 2 * counts)

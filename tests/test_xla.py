@@ -10,7 +10,6 @@ from jax import P
 
 import jaxopt_pd as jpd
 from jaxopt_pd import _xla
-from jaxopt_pd.privacy import _deferred
 from tests.helpers import apply, temp_bytes
 
 KEY, IDS = jax.random.key(0), np.zeros((200, 5), np.int32)
@@ -32,12 +31,10 @@ def bytes_of_a_step():
 
 
 def draws_of_noise():
-    def uses(table, ids):
-        rows = _deferred.read(table, table.unpaid, ids)
-        return jnp.sin(rows), rows.max(0), rows[::-1] @ jnp.ones(4)
-
-    table = jax.eval_shape(lambda: jpd.privacy.defer(jnp.zeros(TABLE.shape), True, KEY))
-    return compiled(uses, table, IDS).count(" multiply(")
+    grad = jpd.per_example_grad(lambda p, ids: jnp.sin(p[0][ids].ravel() @ p[1]).sum())
+    blank = lambda: [jnp.zeros(TABLE.shape), jnp.zeros((20, 30))]
+    params = jax.eval_shape(lambda: jpd.privacy.defer(blank(), [True, False], KEY))
+    return compiled(lambda p, ids: grad(p, ids, mask=None), params, IDS).count(" xor(")
 
 
 def slices_of_the_index():

@@ -12,7 +12,7 @@ import numpy as np
 from jaxopt_pd import _checks, _xla
 from jaxopt_pd._autodiff.reads import Lookup
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
-from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows import entries, sparse_rows
 from jaxopt_pd._rows.index import Index
 from jaxopt_pd._rows.parts import Add, Bags
 from jaxopt_pd._rows.sparse_rows import SparseRows
@@ -129,4 +129,4 @@ def as_parts(taps: list[Tap], table: jax.Array) -> list[Add | Bags]:
     found = [
         t.read.as_part(t.gradient, t.record) for t in taps if isinstance(t.read, Lookup)
     ]
-    return found or [sparse_rows.no_rows(table.shape, table.dtype)]
+    return found or [entries.no_rows(table.shape, table.dtype)]

@@ -12,6 +12,7 @@ from jaxopt_pd._autodiff.dataflow import Labels
 from jaxopt_pd._optim import layout, refusals
 from jaxopt_pd._optim.block import BlockInfo, Infos, Leaf, leaves_of, tell_of_blocks
 from jaxopt_pd._rows.merged import Merged
+from jaxopt_pd._rows.sparse_rows import SparseRows, is_merged
 
 # The gradients, the state and the params on the blocks, as lists, and what is told.
 Inputs = tuple[list[jax.Array], list[jax.Array], list[jax.Array] | None, Infos]
@@ -114,6 +115,9 @@ def _gather(leaf: Leaf, table: jax.Array) -> jax.Array:
 def _gradient(leaf: Leaf) -> jax.Array:
     if not isinstance(leaf.gradient, Merged):
         return leaf.gradient
+    is_new = isinstance(leaf.source, SparseRows) and not is_merged(leaf.source)
+    if is_new and leaf.gradient.count is None:  # Sums that nothing was added to are 0.
+        return leaf.gradient.rows()
     return _arrays.where_rows(leaf.block.touched, leaf.gradient.rows())
 
 

@@ -1,26 +1,24 @@
 """The sparse gradient."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _borrowed, _checks, _kernels, _xla
+from jaxopt_pd import _arrays, _borrowed, _checks, _kernels
 from jaxopt_pd._kernels import Repeats
-from jaxopt_pd._rows import merged, parts
+from jaxopt_pd._rows import entries, merged
+from jaxopt_pd._rows.entries import Part
 from jaxopt_pd._rows.guard import Guarded
 from jaxopt_pd._rows.index import Index, fill_together
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.parts import Add, Bags, Set
 
-Part = Add | Bags | Set | Merged
 Token = jax.Array | np.ndarray | np.bool_
-SomePart = TypeVar("SomePart", bound=Part)
 
 
 class SparseRows(
@@ -71,17 +69,17 @@ class SparseRows(
     @property
     def ids(self) -> jax.Array:
         """The row of each entry, as int32."""
-        return _for_display(flat_ids, self._parts)
+        return _for_display(entries.flat_ids, self._parts)
 
     @property
     def values(self) -> jax.Array:
         """What each entry adds. For the gradient of a bag it is formed on demand."""
-        return _for_display(flat_values, self._parts)
+        return _for_display(entries.flat_values, self._parts)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the table."""
-        if stack_rank(self._parts[0]):
+        if entries.stack_rank(self._parts[0]):
             raise ValueError(
                 f"These SparseRows are a stack, with ids of shape {self.ids.shape}. Use"
                 " them under jax.vmap, or sum the stack with SparseRows(rows.ids,"
@@ -90,13 +88,13 @@ class SparseRows(
         part = self._parts[0]
         return (
             self.num_rows,
-            *_sample(part).shape[2 if isinstance(part, Bags) else 1 :],
+            *entries.sample(part).shape[2 if isinstance(part, Bags) else 1 :],
         )
 
     @property
     def dtype(self) -> jnp.dtype:
         """The dtype of the values."""
-        return jnp.result_type(*(_sample(part).dtype for part in self._parts))
+        return jnp.result_type(*(entries.sample(part).dtype for part in self._parts))
 
     def merge(self) -> "SparseRows":
         """Sums repeats, in at least float32, into the first entry of each id.
@@ -109,7 +107,9 @@ class SparseRows(
         """The whole table, summed in at least float32 and rounded once."""
         is_float = jnp.issubdtype(self.dtype, jnp.inexact)
         dtype = jnp.promote_types(self.dtype, jnp.float32) if is_float else self.dtype
-        return _add_parts(jnp.zeros(self.shape, dtype), self._parts).astype(self.dtype)
+        return entries.add_to(jnp.zeros(self.shape, dtype), self._parts).astype(
+            self.dtype
+        )
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # how the built-in sum starts
@@ -127,10 +127,10 @@ class SparseRows(
         if not jnp.issubdtype(table.dtype, jnp.inexact):
             table = table.astype(jnp.result_type(table, self.dtype))
         elif not _arrays.has_full_precision(table.dtype) and not any(
-            map(_sets, written)
+            map(entries.sets_rows, written)
         ):
             written = [merge(self)]
-        return _add_parts(table, written, loss_token(self))
+        return entries.add_to(table, written, loss_token(self))
 
     __radd__ = __add__
 
@@ -167,7 +167,11 @@ class SparseRows(
         is_list = len(stored) == 1 and isinstance(stored[0], Add)
         is_plain = is_list and _arrays.has_full_precision(self.dtype)
         if not is_plain and _borrowed.is_running(lax.cond, lax.switch):
-            stored = (Add(flat_ids(stored), _arrays.widen(flat_values(stored))),)
+            stored = (
+                Add(
+                    entries.flat_ids(stored), _arrays.widen(entries.flat_values(stored))
+                ),
+            )
         if not np.ndim(token):
             lengths = (np.prod(p.ids.shape, dtype=int) for p in stored)
             spread = (
@@ -187,7 +191,7 @@ def from_parts(
 ) -> SparseRows:
     """The sum of some parts. `index` is shared with others that have the same ids."""
     rows = object.__new__(SparseRows)
-    rows._parts, rows.num_rows = join_neighbours(given), num_rows
+    rows._parts, rows.num_rows = entries.join_neighbours(given), num_rows
     rows._loss_token = np.zeros((), bool) if token is None else token
     vars(rows)["_index"] = index or Index()
     rows.__post_init__()
@@ -197,10 +201,6 @@ def from_parts(
 def with_parts(rows: SparseRows, given: Sequence[Part]) -> SparseRows:
     """Other entries, for the same table and step."""
     return from_parts(given, rows.num_rows, loss_token(rows))
-
-
-def no_rows(shape: tuple[int, ...], dtype: DTypeLike) -> Add:
-    return Add(jnp.zeros(0, jnp.int32), jnp.zeros((0, *shape[1:]), dtype))
 
 
 def index_of(rows: SparseRows) -> Index:
@@ -215,20 +215,6 @@ def loss_token(rows: SparseRows) -> Token:
 
 def stored_parts(rows: SparseRows) -> tuple[Add | Bags | Set, ...]:
     return tuple(p.stored() if isinstance(p, Merged) else p for p in rows._parts)
-
-
-def stack_rank(part: Part) -> int:
-    """The number of axes that `vmap` or `scan` has put in front."""
-    return part.ids.ndim - (3 if isinstance(part, Bags) else 1)
-
-
-def flat_ids(given: Sequence[Part]) -> jax.Array:
-    return _arrays.concatenate([part.flat_ids() for part in given], -1)
-
-
-def flat_values(given: Sequence[Part]) -> jax.Array:
-    values = [part.entries().values for part in given]
-    return _arrays.concatenate(values, stack_rank(given[0]))
 
 
 def repeats_of(rows: SparseRows) -> Repeats:
@@ -275,12 +261,12 @@ def merge(rows: SparseRows) -> Merged:
     given, (num_rows, *row_shape) = rows._parts, rows.shape
     if len(given) == 1 and isinstance(given[0], Merged):
         return given[0]
-    ids = _arrays.replicated(flat_ids(given))
+    ids = _arrays.replicated(entries.flat_ids(given))
     # The table may be the smaller block. But blocks of one shape share their code.
     if num_rows <= len(ids) and index_of(rows).known() is None:
         dtype = _arrays.widen(jnp.zeros((), rows.dtype)).dtype
-        return merged.whole(ids, _add_parts(jnp.zeros(rows.shape, dtype), given))
-    pooled = _as_pooled(given)
+        return merged.whole(ids, entries.add_to(jnp.zeros(rows.shape, dtype), given))
+    pooled = entries.as_pooled(given)
     if pooled is None or not _kernels.is_worth_chunks(
         len(ids), int(np.prod(row_shape))
     ):
@@ -296,66 +282,6 @@ def _merge_in_place(rows: SparseRows) -> Merged:
     first, distinct = repeats_of(rows)
     return Merged(
         distinct, _kernels.sum_by(rows.values, first, len(first)), None, len(first)
-    )
-
-
-def _as_pooled(given: Sequence[Part]) -> _kernels.Pooled | None:
-    if not parts.shares_vectors(given):
-        return None
-    return parts.as_pooled(
-        [parts.as_bags(p) for p in given if isinstance(p, Add | Bags)]
-    )
-
-
-def _add_parts(
-    table: jax.Array, given: Sequence[Part], token: ArrayLike | None = None
-) -> jax.Array:
-    def ordered(ids: jax.Array) -> jax.Array:
-        return ids if token is None else _xla.depend_on(token, ids)
-
-    if (pooled := _as_pooled(given)) is not None:
-        return _kernels.add_pooled(table, ordered(flat_ids(given)), pooled)
-    for part in given:
-        if isinstance(part, Set):
-            part = Merged(part.ids, part.move, None, len(part.ids))
-        if isinstance(part, Merged):
-            table = part.add_to(table, ordered(part.ids))
-        else:
-            ids, values = part.entries()
-            table = _kernels.add(table, ordered(ids), values)
-    return table
-
-
-def _sample(part: Part) -> jax.Array:
-    if isinstance(part, Merged):
-        return part.sample
-    if isinstance(part, Set):
-        return part.move.new
-    return part.vectors if isinstance(part, Bags) else part.values
-
-
-def _sets(part: Part) -> bool:
-    return isinstance(part, Set) or (
-        isinstance(part, Merged) and isinstance(part.values, parts.Move)
-    )
-
-
-def join_neighbours(given: Sequence[SomePart]) -> tuple[SomePart, ...]:
-    """Parts of one form become one, so that many lookups cost one scatter."""
-
-    def form(part: Part) -> object:
-        if stack_rank(part):
-            return object()
-        if isinstance(part, Bags):
-            return part.ids.shape[1:]
-        return Add if isinstance(part, Add) else object()
-
-    runs = (list(run) for _, run in itertools.groupby(given, form))
-    return tuple(
-        jax.tree.map(lambda *xs: _arrays.concatenate(list(xs)), *run)
-        if run[1:]
-        else run[0]
-        for run in runs
     )
 
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _xla
-from jaxopt_pd._rows import collectives, sparse_rows
+from jaxopt_pd._rows import collectives, entries, sparse_rows
 from jaxopt_pd._rows.guard import Guarded, is_guarded
 from jaxopt_pd._rows.parts import Set
 from jaxopt_pd._rows.sparse_rows import SparseRows
@@ -186,7 +186,7 @@ def not_per_example(found: str) -> ValueError:
 def _per_example(leaf: Any) -> Any:
     if isinstance(leaf, SparseRows):  # as from vmap(jpd.grad)
         parts = sparse_rows.stored_parts(leaf)
-        if sparse_rows.stack_rank(parts[0]) != 1:
+        if entries.stack_rank(parts[0]) != 1:
             raise not_per_example("the SparseRows of a batch")
         return ExampleRows(
             tuple(p.entries() if isinstance(p, Set) else p for p in parts),

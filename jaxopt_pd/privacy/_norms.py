@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_pd import _arrays, _checks, _kernels
-from jaxopt_pd._rows import parts, sparse_rows
+from jaxopt_pd._rows import entries, parts, sparse_rows
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy._forms import ExampleFactors, ExampleRows
 
@@ -92,7 +92,7 @@ def _of_bags(leaf: ExampleRows) -> Measured:
         given: tuple[parts.Add | parts.Bags, ...],
     ) -> tuple[list[parts.Bags], _kernels.Pooled, jax.Array]:
         bags = list(map(parts.as_bags, given))
-        pooled, ids = parts.as_pooled(bags), sparse_rows.flat_ids(bags)
+        pooled, ids = parts.as_pooled(bags), entries.flat_ids(bags)
         shape = len(pooled.vectors), len(ids)
         first = _kernels.first_positions(ids, leaf.num_rows)
         cells = jnp.where(first < 0, -1, pooled.sources * len(ids) + first)

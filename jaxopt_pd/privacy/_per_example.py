@@ -14,7 +14,7 @@ from jaxopt_pd import _arrays, _xla
 from jaxopt_pd._autodiff.grad import as_parts, refuse_wide_integers
 from jaxopt_pd._autodiff.reads import Lookup, Product
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
-from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows import entries
 from jaxopt_pd._rows.parts import Add, Bags
 from jaxopt_pd.privacy import _clipping, _deferred
 from jaxopt_pd.privacy._forms import ExampleArray, ExampleFactors, ExampleRows
@@ -178,7 +178,7 @@ def _parts(
                 _arrays.where_rows(is_kept, part.values) if as_read else part.values
             )
             parts[i] = Add(ids, real(values))
-    return sparse_rows.join_neighbours(parts)
+    return entries.join_neighbours(parts)
 
 
 def _due(

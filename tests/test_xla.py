@@ -34,7 +34,8 @@ def draws_of_noise():
     grad = jpd.per_example_grad(lambda p, ids: jnp.sin(p[0][ids].ravel() @ p[1]).sum())
     blank = lambda: [jnp.zeros(TABLE.shape), jnp.zeros((20, 30))]
     params = jax.eval_shape(lambda: jpd.privacy.defer(blank(), [True, False], KEY))
-    return compiled(lambda p, ids: grad(p, ids, mask=None), params, IDS).count(" xor(")
+    clipped = lambda p, ids: jpd.privacy.clipped_sum(grad(p, ids, mask=None), 1.0)
+    return compiled(clipped, params, IDS).count(" xor(")
 
 
 def slices_of_the_index():

@@ -1,0 +1,124 @@
+"""Epsilon from the privacy loss distribution of the sampled Gaussian mechanism."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+
+from jaxopt_pd.privacy import _rdp
+from jaxopt_pd.privacy._rdp import ROUNDING
+
+# dp-accounting's default grid, which suits the commonest runs.
+_USUAL_INTERVAL = 1e-4
+# The points of one step's grid, which bound time and memory.
+_MOST_POINTS = 80_000
+
+
+def _spread(noise: float, rate: float) -> float:
+    """The deviation of one step's privacy loss."""
+    z = np.linspace(-10, 10, 401)
+    density = np.exp(-(z**2) / 2)
+    weights = np.outer([1 - rate, rate], density / density.sum())
+    loss = np.log1p(rate * np.expm1(z / noise + np.array([[-0.5], [0.5]]) / noise**2))
+    return math.sqrt(np.sum(weights * (loss - np.sum(weights * loss)) ** 2))
+
+
+def _intervals(spread: float, width: float, steps: int, points: int) -> set[float]:
+    """The grids to try for a step's loss of this deviation and range."""
+    run_spread = spread * math.sqrt(steps)
+    # A grid adds interval**2 / 6 to a step's variance: 0.2 % at a tenth of the spread.
+    # A finer one is taken where it is cheap, down to a hundredth.
+    fine = min(spread / 10, max(_USUAL_INTERVAL, spread / 100, run_spread / 4e3))
+    fine = max(fine, width / points, run_spread / 4e4, 1e-12)
+    # Each point's mass is off by ROUNDING / interval, and dp-accounting lifts negative
+    # masses to 0. That is sound, but near this interval the surplus starts to grow
+    # exponentially with the steps, and a coarser grid may be the tighter one.
+    edge = math.sqrt(steps * ROUNDING * min(width, run_spread))
+    return {max(fine, factor * edge) for factor in (0.3, 1.5)}
+
+
+def _excess_delta(
+    noise: float,
+    rate: float,
+    steps: int,
+    delta: float,
+    interval: float,
+    cut: float,
+    width: float,
+) -> Callable[[float], float]:
+    """By how much the run exceeds `delta` at each epsilon, on one grid."""
+    from dp_accounting.pld import pld_pmf, privacy_loss_distribution
+
+    step = privacy_loss_distribution.from_gaussian_mechanism(
+        noise,
+        sampling_prob=rate,
+        value_discretization_interval=interval,
+        log_mass_truncation_bound=cut,
+    )
+    # Composing by FFT moves delta either way, by up to a rounding or two a step. That
+    # is added to delta, and long doubles keep it small where it would matter.
+    roundings = 4 * (steps + 10)
+    dtype = np.float64 if roundings * ROUNDING < delta / 1000 else np.longdouble
+    error = roundings * float(np.finfo(dtype).epsneg)
+    # A loss that is always 0 changes nothing but the precision.
+    no_loss = pld_pmf.DensePLDPmf(interval, 0, np.ones(1, dtype), 0.0, True)
+    step = step.compose(type(step)(no_loss), tail_mass_truncation=0)
+    if steps > 100_000 and width < 2000 * interval:
+        # For a grid of few points, dp-accounting's memory is linear in the steps. Two
+        # rounds keep it near their square root.
+        size = math.isqrt(steps)
+        blocks, left = divmod(steps, size)
+        run = step.self_compose(size, 1e-15 / blocks).self_compose(blocks)
+        run = run.compose(step.self_compose(left), 0) if left else run
+    else:
+        run = step.self_compose(steps)
+    return lambda spent: float(run.get_delta_for_epsilon(spent)) + error - delta
+
+
+def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
+    """The epsilon from the privacy loss distribution, on a grid that suits the run."""
+    from dp_accounting import get_epsilon_gaussian
+    from dp_accounting.pld import privacy_loss_mechanism
+    from scipy import optimize
+
+    if delta < 1e-15:  # The mass that dp-accounting gives up when it composes.
+        return math.inf
+    # Every bound here is sound, so the least of them is too.
+    best = _rdp.epsilon(noise, rate, steps, delta)
+    if best == 0:
+        return best
+    if rate == 1:
+        # Without sampling the steps add up to one Gaussian, which needs no grid.
+        with np.errstate(divide="ignore"):
+            exact = get_epsilon_gaussian(noise / math.sqrt(steps), delta, best / 1e9)
+        return float(exact + best / 1e8) if exact else 0.0
+
+    # The tail that is cut counts as an infinite loss, and takes 1e-5 of delta at most.
+    cut = min(math.log(1e-5 * delta / (steps * rate)), -15)
+    losses = privacy_loss_mechanism.GaussianPrivacyLoss(
+        noise, sampling_prob=rate, log_mass_truncation_bound=cut
+    ).connect_dots_bounds()
+    width = losses.epsilon_upper - losses.epsilon_lower
+    spread = _spread(noise, rate)
+
+    def tighten(bound: float, interval: float) -> float:
+        excess = _excess_delta(noise, rate, steps, delta, interval, cut, width)
+        if excess(0.0) <= 0:
+            return 0.0
+        if excess(bound) >= 0:
+            return bound
+        # dp-accounting's own inverse overflows for an epsilon between 709 and 745.
+        root = optimize.brentq(excess, 0, bound, xtol=bound / 1e9)
+        return cast(float, root) + bound / 1e8  # The root may lie on either side.
+
+    cheap = _intervals(spread, width, steps, _MOST_POINTS // 4)
+    best = functools.reduce(tighten, cheap, best)
+    # Little noise gives the loss a long tail, which uses up the points. The rest of
+    # them are worth their time if the variance that the grid adds shows in epsilon.
+    added = steps * min(cheap) * min(min(cheap) / 6, rate)
+    if -math.log(delta) * added > best**2 / 200 > 0:
+        finest = min(_intervals(spread, width, steps, _MOST_POINTS))
+        best = best if finest in cheap else tighten(best, finest)
+    return best

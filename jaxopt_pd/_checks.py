@@ -5,7 +5,6 @@ import math
 import numbers
 import traceback
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,15 +12,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
 
 # Ids are int32, and the largest int32 is kept free so that it is always padding.
 MAX_ROWS = 2**31 - 2
-
-
-TreeDef = Any  # JAX exports PyTreeDef as a variable, which type checkers refuse.
-Integers = ArrayLike | Sequence["Integers"]
-Numbers = ArrayLike | Sequence["Numbers"]
 
 
 def is_traced(value: Any) -> bool:

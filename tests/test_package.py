@@ -7,6 +7,7 @@ import jaxopt_pd as jpd
 
 PACKAGE = pathlib.Path(jpd.__file__).parent
 SHARED = {
+    "_types": set(),
     "_checks": set(),
     "_borrowed": set(),
     "_arrays": {"_borrowed"},

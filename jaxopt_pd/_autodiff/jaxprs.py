@@ -43,7 +43,7 @@ def bodies(eqn: core.JaxprEqn) -> Sequence[Body]:
 
 
 def scan_sizes(eqn: core.JaxprEqn) -> tuple[int, int]:
-    """The numbers of constants and of carries, from the operands that lose no axis.
+    """How many constants and carries there are, from the operands that lose no axis.
 
     The parameters that say the same differ between versions of JAX.
     """

@@ -32,7 +32,7 @@ class Lookup:
 
     table: jax.ShapeDtypeStruct
     ids_shape: tuple[int, ...]
-    numbers: lax.GatherDimensionNumbers
+    dimensions: lax.GatherDimensionNumbers
     sizes: tuple[int, ...]
     mode: lax.GatherScatterMode = _Mode.CLIP
     fill: float | None = None
@@ -52,7 +52,7 @@ class Lookup:
         """Whether it gives whole real rows, of some width, after the axes of ids."""
         return (
             self.sizes[1:] == self.table.shape[1:]
-            and min(self.numbers.offset_dims, default=-1) == len(self.ids_shape)
+            and min(self.dimensions.offset_dims, default=-1) == len(self.ids_shape)
             and _arrays.row_size(self.table) >= parts.LEAST_WIDTH
             and jnp.issubdtype(self.table.dtype, jnp.floating)
         )
@@ -82,7 +82,7 @@ class Lookup:
         return view.cast(self._cut(rows, starts)), record
 
     def _record(self, starts: jax.Array) -> Record:
-        axes = self.numbers.start_index_map
+        axes = self.dimensions.start_index_map
         inside = jnp.ones(self.ids_shape, bool)
         for column, axis in enumerate(axes):
             positions = self.table.shape[axis] - self.sizes[axis] + 1
@@ -96,17 +96,17 @@ class Lookup:
 
     def _cut(self, rows: jax.Array, starts: jax.Array) -> jax.Array:
         """From whole rows to the slices and the layout that the gather asked for."""
-        numbers = self.numbers
+        dimensions = self.dimensions
         if self.sizes[1:] == self.table.shape[1:]:
-            dropped = numbers.collapsed_slice_dims
+            dropped = dimensions.collapsed_slice_dims
             kept = tuple(n for axis, n in enumerate(self.sizes) if axis not in dropped)
             rows = rows.reshape(self.ids_shape + kept)
-            return jnp.moveaxis(rows, range(-len(kept), 0), numbers.offset_dims)
+            return jnp.moveaxis(rows, range(-len(kept), 0), dimensions.offset_dims)
         count = math.prod(self.ids_shape)
         position = jnp.arange(count, dtype=jnp.int32).reshape(self.ids_shape)
-        starts = starts.at[..., numbers.start_index_map.index(0)].set(position)
+        starts = starts.at[..., dimensions.start_index_map.index(0)].set(position)
         rows = rows.reshape(count, *self.table.shape[1:])
-        return lax.gather(rows, starts, numbers, self.sizes, mode=_Mode.CLIP)
+        return lax.gather(rows, starts, dimensions, self.sizes, mode=_Mode.CLIP)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,11 +124,17 @@ class Bag(Lookup):
     ) -> "Bag":
         rank = len(ids_shape)
         offsets = tuple(range(rank, rank + table.ndim - 1))
-        numbers = lax.GatherDimensionNumbers(offsets, (0,), (0,))
+        dimensions = lax.GatherDimensionNumbers(offsets, (0,), (0,))
         mode = _Mode.CLIP if fill is None else _Mode.FILL_OR_DROP
         sizes = (1, *table.shape[1:])
         return cls(
-            table, ids_shape, numbers, sizes, mode, fill, summed=range(rank - 1, rank)
+            table,
+            ids_shape,
+            dimensions,
+            sizes,
+            mode,
+            fill,
+            summed=range(rank - 1, rank),
         )
 
     @property

@@ -178,7 +178,7 @@ def _stand_in(atom: Atom) -> jax.Array:
 def _listed_ids(
     eqn: core.JaxprEqn, read: Lookup | Product, operands: list[_Value]
 ) -> Hashable:
-    if not isinstance(read, Lookup) or read.numbers.start_index_map != (0,):
+    if not isinstance(read, Lookup) or read.dimensions.start_index_map != (0,):
         return None
     if eqn.primitive.name not in ("gather", _kernels.pool_p.name):
         return None
@@ -198,23 +198,23 @@ def _as_lookup(eqn: core.JaxprEqn, table: jax.ShapeDtypeStruct) -> Lookup | None
     if eqn.primitive is _kernels.pool_p:
         return Bag.of_last_axis(table, type_of(eqn.invars[1]).shape, params["fill"])
     if name == "gather":
-        numbers, sizes = params["dimension_numbers"], tuple(params["slice_sizes"])
+        dimensions, sizes = params["dimension_numbers"], tuple(params["slice_sizes"])
         if (
             sizes[0] != 1
-            or 0 not in numbers.start_index_map
-            or numbers.operand_batching_dims
+            or 0 not in dimensions.start_index_map
+            or dimensions.operand_batching_dims
             or params["mode"] == _Mode.ONE_HOT
         ):
             return None
         ids_shape = type_of(eqn.invars[1]).shape[:-1]
         return Lookup(
-            table, ids_shape, numbers, sizes, params["mode"], params["fill_value"]
+            table, ids_shape, dimensions, sizes, params["mode"], params["fill_value"]
         )
     if name == "dynamic_slice" or (name == "slice" and params["strides"] is None):
         axes, sizes = tuple(range(table.ndim)), type_of(eqn.outvars[0]).shape
         if sizes[0] == 1:
-            numbers = lax.GatherDimensionNumbers(axes, (), axes)
-            return Lookup(table, (), numbers, sizes, is_constant=name == "slice")
+            dimensions = lax.GatherDimensionNumbers(axes, (), axes)
+            return Lookup(table, (), dimensions, sizes, is_constant=name == "slice")
     return None
 
 

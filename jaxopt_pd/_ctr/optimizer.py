@@ -13,7 +13,6 @@ from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
-from jaxopt_pd._checks import TreeDef
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.table import FeatureTable, Impressions, is_table
 from jaxopt_pd._optim import layout
@@ -22,6 +21,7 @@ from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import rowwise_adagrad
+from jaxopt_pd._types import TreeDef
 
 
 class CtrState(NamedTuple):

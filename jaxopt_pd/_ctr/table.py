@@ -50,7 +50,7 @@ class Impressions:
         ids: Rows of the table, such as `(batch, fields)`.
         clicks: Clicks per example, `(batch,)`, or per id.
         shows: Shows per example or per id. By default one each.
-        slots: Integers to record with the rows: per field, `(fields,)`, or per id.
+        slots: Integers to store with the rows: per field, `(fields,)`, or per id.
             Among repeats of an id the largest wins. By default rows keep their slots.
 
     Examples:

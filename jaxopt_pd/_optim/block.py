@@ -12,12 +12,12 @@ from jax import lax
 from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd import _arrays, _borrowed, _kernels
-from jaxopt_pd._checks import TreeDef
 from jaxopt_pd._optim import layout
 from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.guard import Guarded, is_guarded
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.sparse_rows import SparseRows
+from jaxopt_pd._types import TreeDef
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd import _xla
-from jaxopt_pd._checks import TreeDef
+from jaxopt_pd._types import TreeDef
 
 
 def shape_of(x: Any) -> jax.ShapeDtypeStruct:

@@ -5,15 +5,15 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from jaxopt_pd import _arrays, _checks, _kernels
+from jaxopt_pd import _arrays, _checks, _kernels, _types
 
 
 def lookup(
-    table: _checks.Numbers,
-    ids: _checks.Integers,
+    table: _types.Numbers,
+    ids: _types.Integers,
     *,
     combiner: Literal["sum", "mean"] | None = None,
-    weights: _checks.Numbers | None = None,
+    weights: _types.Numbers | None = None,
 ) -> jax.Array:
     """Reads rows of `table`. An id outside the table is padding and reads as zeros.
 

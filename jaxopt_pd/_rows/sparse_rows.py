@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _borrowed, _checks, _kernels
+from jaxopt_pd import _arrays, _borrowed, _checks, _kernels, _types
 from jaxopt_pd._kernels import Repeats
 from jaxopt_pd._rows import entries, merged
 from jaxopt_pd._rows.entries import Part
@@ -51,7 +51,7 @@ class SparseRows(
     num_rows: int
 
     def __init__(
-        self, ids: _checks.Integers, values: _checks.Numbers, num_rows: int
+        self, ids: _types.Integers, values: _types.Numbers, num_rows: int
     ) -> None:
         num_rows, ids, values = (
             _checks.num_rows(num_rows),

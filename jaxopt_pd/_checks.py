@@ -13,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxopt_pd._types import Integers
+
 # Ids are int32, and the largest int32 is kept free so that it is always padding.
 MAX_ROWS = 2**31 - 2
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
@@ -66,7 +68,7 @@ def number(
         raise ValueError(f"{name} must be a {kind}{wanted}, got {value}.")
 
 
-def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+def integer(name: str, value: object, low: int, high: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}.")
     value = int(value)
@@ -76,7 +78,7 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     return value
 
 
-def full_precision(**settings: Any) -> None:
+def full_precision(**settings: object) -> None:
     """Refuses settings that `optax.inject_hyperparams` has rounded to 16 bits."""
     for name, value in settings.items():
         dtype = getattr(value, "dtype", None)
@@ -87,11 +89,10 @@ def full_precision(**settings: Any) -> None:
             )
 
 
-def rate(value: Any, name: str = "learning_rate") -> optax.Schedule:
+def rate(value: optax.ScalarOrSchedule, name: str = "learning_rate") -> optax.Schedule:
     """Returns a number or a schedule as a schedule."""
     if callable(value):
-        schedule: Any = value
-        return schedule
+        return value
     number(name, value, at_least=0)
     return lambda _: value
 
@@ -109,7 +110,7 @@ def bounds(value: Any, name: str = "bounds") -> None:
         raise ValueError(message)
 
 
-def num_rows(value: Any, name: str = "num_rows") -> int:
+def num_rows(value: object, name: str = "num_rows") -> int:
     rows = integer(name, value, 1)
     if rows > MAX_ROWS:
         raise ValueError(
@@ -119,7 +120,7 @@ def num_rows(value: Any, name: str = "num_rows") -> int:
     return rows
 
 
-def fits_int32(name: str, values: Any) -> None:
+def fits_int32(name: str, values: jax.Array | np.ndarray) -> None:
     """Refuses concrete integers that JAX would cut to 32 bits."""
     if is_traced(values) or np.can_cast(values.dtype, np.int32) or not values.size:
         return
@@ -132,7 +133,7 @@ def fits_int32(name: str, values: Any) -> None:
             )
 
 
-def ids(values: Any, name: str = "ids") -> jax.Array:
+def ids(values: Integers, name: str = "ids") -> jax.Array:
     """Returns integer `values` as int32, never wrapped onto another row."""
     if not isinstance(values, jax.Array):
         if any(map(is_traced, jax.tree.leaves(values))):
@@ -150,7 +151,7 @@ def ids(values: Any, name: str = "ids") -> jax.Array:
     return jnp.asarray(values.astype(np.int32))
 
 
-def real(name: str, tree: Any) -> None:
+def real(name: str, tree: object) -> None:
     for leaf in jax.tree.leaves(tree):
         if jnp.iscomplexobj(leaf):
             raise TypeError(
@@ -159,14 +160,14 @@ def real(name: str, tree: Any) -> None:
             )
 
 
-def params(value: Any, needed_by: str) -> None:
+def params(value: optax.Params | None, needed_by: str) -> None:
     if value is None:
         raise ValueError(
             f"{needed_by} needs params, got None. Call tx.update(grads, state, params)."
         )
 
 
-def choice(name: str, value: Any, tree: Any) -> list[bool]:
+def choice(name: str, value: object, tree: object) -> list[bool]:
     """Reads a tree of booleans, or a function giving one, as a flag per leaf."""
     # An Equinox or NNX module of booleans is callable, yet is the tree itself.
     is_tree = all(isinstance(x, bool | np.bool_) for x in jax.tree.leaves(value))

@@ -9,13 +9,14 @@ import functools
 import math
 import statistics
 from collections.abc import Collection, Hashable
-from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
+from jax.typing import ArrayLike
 from numpy.polynomial import Chebyshev, Polynomial
 
 _ROTATIONS = (17, 29, 16, 24), (13, 15, 26, 6)
@@ -34,7 +35,7 @@ class Stream(enum.IntEnum):
     SHARDS = 8
 
 
-def check_key(key: Any) -> jax.Array:
+def check_key(key: chex.PRNGKey) -> jax.Array:
     """Returns a typed or legacy key as a typed one."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
@@ -48,7 +49,7 @@ def check_key(key: Any) -> jax.Array:
     )
 
 
-def key_data(key: Any) -> jax.Array:
+def key_data(key: chex.PRNGKey) -> jax.Array:
     """Two words in a buffer of their own: donating the state spares the key."""
     key = check_key(key)
     if jax.random.key_impl(key) == "threefry2x32":
@@ -56,7 +57,7 @@ def key_data(key: Any) -> jax.Array:
     return jax.random.bits(key, (2,), jnp.uint32)
 
 
-def threefry(key: Any, a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
+def threefry(key: jax.Array, a: ArrayLike, b: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Threefry-2x32, JAX's own generator, on the counter `(a, b)`.
 
     JAX runs its rounds as a loop on a CPU, with a pass over memory for each. Written
@@ -74,7 +75,9 @@ def threefry(key: Any, a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.jit
-def derive(key: Any, stream: Stream, counter: Any = 0, index: int = 0) -> jax.Array:
+def derive(
+    key: jax.Array, stream: Stream, counter: ArrayLike = 0, index: int = 0
+) -> jax.Array:
     """A key for each use, 32-bit `counter` and 24-bit `index`.
 
     `jax.random.split` and `fold_in` leave the first word of the counter at zero, so
@@ -90,7 +93,7 @@ def for_shard(key: jax.Array, axes: Collection[Hashable]) -> jax.Array:
     return derive(key, Stream.SHARDS, lax.axis_index(tuple(sorted(axes, key=str))))
 
 
-def _positions(like: Any, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def _positions(like: ArrayLike, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """The row and the column of each element. `ids` names the leading axes' rows."""
     shape, sharding = jnp.shape(like), jax.typeof(like).sharding
     sharding = sharding if any(sharding.spec) else None
@@ -151,7 +154,7 @@ def normal_of(high: jax.Array, low: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 @jax.jit
-def normal(key: Any, like: Any, ids: jax.Array | None = None) -> jax.Array:
+def normal(key: jax.Array, like: ArrayLike, ids: jax.Array | None = None) -> jax.Array:
     """In the shape of `like`, and at least float32: a bfloat16 draw has 128 values."""
     dtype = np.dtype("f8" if jnp.result_type(like) == jnp.float64 else "f4")
     return normal_of(*threefry(key, *_positions(like, ids)), dtype)

@@ -8,7 +8,7 @@ import jaxopt_pd as jpd
 PACKAGE = pathlib.Path(jpd.__file__).parent
 SHARED = {
     "_types": set(),
-    "_checks": set(),
+    "_checks": {"_types"},
     "_borrowed": set(),
     "_arrays": {"_borrowed"},
     "_xla": {"_checks", "_arrays"},

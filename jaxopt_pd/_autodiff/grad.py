@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks, _xla
 from jaxopt_pd._autodiff.reads import Lookup
@@ -19,7 +21,7 @@ from jaxopt_pd._rows.sparse_rows import SparseRows
 
 
 def value_and_grad(
-    fun: Callable[..., Any], has_aux: bool = False, *, tables: Any = None
+    fun: Callable[..., object], has_aux: bool = False, *, tables: object = None
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad`, but a table's gradient is a `SparseRows`.
 
@@ -35,15 +37,21 @@ def value_and_grad(
         )
 
     @functools.wraps(fun)
-    def wrapped(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def wrapped(
+        params: optax.Params, /, *args: object, **kwargs: object
+    ) -> tuple[object, optax.Updates]:
         named, tree = jax.tree.flatten_with_path(params)
         leaves = [leaf for _, leaf in named]
         loss = TappedLoss(
             lambda leaves: fun(tree.unflatten(leaves), *args, **kwargs), leaves, has_aux
         )
-        asked = None if tables is None else _checks.choice("tables", tables, params)
+        asked = (
+            [None] * len(leaves)
+            if tables is None
+            else _checks.choice("tables", tables, params)
+        )
         is_table = [
-            _is_table(loss, i, jax.tree_util.keystr(path), leaf, asked and asked[i])
+            _is_table(loss, i, jax.tree_util.keystr(path), leaf, asked[i])
             for i, (path, leaf) in enumerate(named)
         ]
         if any(is_table):
@@ -66,7 +74,7 @@ def value_and_grad(
 
 
 def grad(
-    fun: Callable[..., Any], has_aux: bool = False, *, tables: Any = None
+    fun: Callable[..., object], has_aux: bool = False, *, tables: object = None
 ) -> Callable[..., Any]:
     """Like `jax.grad` by the first argument, but a table's gradient is a `SparseRows`.
 
@@ -93,14 +101,16 @@ def grad(
     both = value_and_grad(fun, has_aux, tables=tables)
 
     @functools.wraps(fun)
-    def wrapped(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(params: optax.Params, /, *args: object, **kwargs: object) -> object:
         value, grads = both(params, *args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
     return wrapped
 
 
-def _is_table(loss: TappedLoss, index: int, name: str, leaf: Any, asked: Any) -> bool:
+def _is_table(
+    loss: TappedLoss, index: int, name: str, leaf: ArrayLike, asked: bool | None
+) -> bool:
     whole = loss.whole_reads(index)
     if asked is None:
         if whole:
@@ -115,7 +125,7 @@ def _is_table(loss: TappedLoss, index: int, name: str, leaf: Any, asked: Any) ->
     return asked
 
 
-def refuse_wide_integers(arguments: Any) -> None:
+def refuse_wide_integers(arguments: object) -> None:
     """Outside `jit` the arguments can still be seen before JAX cuts them."""
     if jax.dtypes.canonicalize_dtype(np.int64) == np.int64:
         return

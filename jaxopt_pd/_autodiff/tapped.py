@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _borrowed, _checks
 from jaxopt_pd._autodiff import evaluate
 from jaxopt_pd._autodiff.reads import Lookup, Product, Record
 from jaxopt_pd._autodiff.survey import Use, survey
 from jaxopt_pd._autodiff.views import Fetch, View
+from jaxopt_pd._types import TreeDef
 
 # From this many numbers up, a dense gradient is worth a warning.
 _LARGE = 2**18
@@ -28,11 +30,14 @@ class Tap(NamedTuple):
 class TappedLoss:
     """Traces `fun(leaves)`, tells how it uses each leaf, and differentiates it."""
 
-    _aux_tree: Any
-    _aux: list[Any]  # The leaves of aux, with None for those that are computed.
+    _aux_tree: TreeDef
+    _aux: list[object]  # The leaves of aux, with None for those that are computed.
 
     def __init__(
-        self, fun: Callable[[list[Any]], Any], leaves: Sequence[Any], has_aux: bool
+        self,
+        fun: Callable[[list[jax.Array]], object],
+        leaves: Sequence[ArrayLike],
+        has_aux: bool,
     ) -> None:
         self._fun, self._has_aux = fun, has_aux
         self._leaves = [jnp.asarray(leaf) for leaf in leaves]
@@ -60,7 +65,7 @@ class TappedLoss:
             self.uses[use.leaf].append(use)
 
     def _trace(self) -> None:
-        def flat(leaves: list[Any]) -> list[Any]:
+        def flat(leaves: list[jax.Array]) -> list[object]:
             result = self._fun(leaves)
             if not self._has_aux:
                 result = result, None
@@ -109,7 +114,7 @@ class TappedLoss:
 
     def differentiate(
         self, tapped: Sequence[bool], fetch: Mapping[int, Fetch] | None = None
-    ) -> tuple[jax.Array, Any, list[Any]]:
+    ) -> tuple[jax.Array, object, list[Any]]:
         """The loss, its aux, and for each leaf an array or, if tapped, a list of taps.
 
         `fetch` replaces the function that reads the rows of some leaves.
@@ -124,7 +129,9 @@ class TappedLoss:
 
         located = uses | {u.gather_path: u for u in uses.values() if u.gather_path}
 
-        def tapped_loss(dense: dict[int, Any], taps: evaluate.Taps) -> tuple[Any, Any]:
+        def tapped_loss(
+            dense: dict[int, jax.Array], taps: evaluate.Taps
+        ) -> tuple[jax.Array, evaluate.Outcome]:
             inputs = [views.get(i) or dense[i] for i in range(len(self._leaves))]
             outputs, records = evaluate.run(self._traced, inputs, located, taps)
             # If the loss was averaged over devices, this keeps each device's gradient

@@ -51,8 +51,8 @@ def feature_stats(state: optax.OptState) -> Any:
         tree of params, a tree like it, with None in place of what is not a table.
     """
 
-    def stats(*nodes: Any) -> FeatureStats | None:
-        ledger = next(filter(_is_ledger, nodes), None)
+    def stats(*nodes: object) -> FeatureStats | None:
+        ledger = next((x for x in nodes if isinstance(x, counts.Ledger)), None)
         if ledger is None:
             return None
         tags, totals = counts.Tags.unpack(ledger.tags), jnp.asarray(ledger.counts)

@@ -1,15 +1,17 @@
 """What the user holds: the table, and what a batch showed."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._rows import collectives
+from jaxopt_pd._types import Integers, Numbers
 
 
 class FeatureTable(NamedTuple):
@@ -24,13 +26,15 @@ class FeatureTable(NamedTuple):
     embedding: Any
 
     @classmethod
-    def zeros(cls, num_rows: int, dim: int, dtype: Any = jnp.float32) -> "FeatureTable":
+    def zeros(
+        cls, num_rows: int, dim: int, dtype: DTypeLike = jnp.float32
+    ) -> "FeatureTable":
         """A table in which no feature has been seen."""
         shape = _checks.num_rows(num_rows), _checks.integer("dim", dim, 1)
         return cls(jnp.zeros(shape[0], dtype), jnp.zeros(shape, dtype))
 
 
-def is_table(node: Any) -> bool:
+def is_table(node: object) -> bool:
     """False for a table that `optax.partition` has given to another optimizer."""
     return isinstance(node, FeatureTable) and not all(
         isinstance(part, optax.MaskedNode) for part in node
@@ -64,11 +68,15 @@ class Impressions:
     slots: jax.Array | None
 
     def __init__(
-        self, ids: Any, clicks: Any, shows: Any = None, slots: Any = None
+        self,
+        ids: Integers,
+        clicks: Numbers,
+        shows: Numbers | None = None,
+        slots: Integers | None = None,
     ) -> None:
         self.ids = ids = _checks.ids(ids)
 
-        def counts(name: str, value: Any) -> jax.Array:
+        def counts(name: str, value: Numbers) -> jax.Array:
             value = jnp.asarray(value, jnp.float32)
             if not _checks.is_traced(value) and value.size:
                 with jax.ensure_compile_time_eval():
@@ -82,11 +90,11 @@ class Impressions:
         if slots is not None:
             self.slots = _per_id("slots", _checks.ids(slots, "slots"), ids, "per field")
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+    def tree_flatten(self) -> tuple[tuple[jax.Array | None, ...], None]:
         return (self.ids, self.clicks, self.shows, self.slots), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, leaves: Any) -> "Impressions":
+    def tree_unflatten(cls, _: None, leaves: Sequence[jax.Array]) -> "Impressions":
         seen = object.__new__(cls)
         seen.ids, seen.clicks, seen.shows, seen.slots = leaves
         return seen

@@ -19,6 +19,7 @@ from jaxopt_pd._ids import refusals
 if TYPE_CHECKING:
     import polars as pl
     import pyarrow as pa
+    from pandas.api.extensions import ExtensionArray
 
 
 def reader(kind: type) -> Callable[[Any], object]:
@@ -69,7 +70,7 @@ def _is(kind: type, library: str, *classes: str) -> bool:
     return any(issubclass(kind, getattr(module, name, ())) for name in classes)
 
 
-def _pandas(column: Any) -> np.ndarray:
+def _pandas(column: ExtensionArray) -> np.ndarray:
     import pandas as pd
 
     if isinstance(column, pd.Categorical):

@@ -8,7 +8,7 @@ import array
 import decimal
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.core
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ MISSING = np.uint64(0x6D69_7373_696E_6721)
 CHUNK = 2**14
 _WORD = 2**64
 _NULLS = ("NoneType", "NAType", "NaTType", "MaskedConstant")
+_Item = TypeVar("_Item")
 
 
 def to_words(values: object) -> np.ndarray:
@@ -28,7 +29,7 @@ def to_words(values: object) -> np.ndarray:
     return _objects([values])[0, ...]
 
 
-def _objects(items: Sequence[Any]) -> np.ndarray:
+def _objects(items: Sequence[object]) -> np.ndarray:
     """The words of any objects, stacked along the first axis."""
     if not items:
         return np.empty(0, np.uint64)
@@ -174,8 +175,8 @@ def _in_chunks(
 
 
 def _in_groups(
-    read: Callable[[Sequence[Any]], np.ndarray],
-    items: Sequence[Any],
+    read: Callable[[Sequence[_Item]], np.ndarray],
+    items: Sequence[_Item],
     keys: list[Hashable],
 ) -> np.ndarray:
     """Reads the items that have the same key together."""

@@ -5,7 +5,7 @@ It is a primitive, so that `grad` sees one read of the table, under `vmap` too.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 import jax
 import jax.core
@@ -20,6 +20,11 @@ from jaxopt_pd._kernels import chunks, tables
 
 Read = Callable[[jax.Array], jax.Array]
 pool_p = core.Primitive("pool")
+
+
+class _Options(TypedDict):
+    fill: float | None
+    casts: tuple[DTypeLike, ...]
 
 
 def pool(
@@ -73,31 +78,39 @@ def _reader(table: jax.Array, fill: float | None, casts: tuple[DTypeLike, ...]) 
 
 
 def _at_once(
-    table: jax.Array, ids: jax.Array, weights: jax.Array | None = None, **options: Any
+    table: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None = None,
+    **options: Unpack[_Options],
 ) -> jax.Array:
     return pool_from(_reader(table, **options), ids, weights, by_column=False)
 
 
 def _on_a_cpu(
-    table: jax.Array, ids: jax.Array, weights: jax.Array | None = None, **options: Any
+    table: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None = None,
+    **options: Unpack[_Options],
 ) -> jax.Array:
     by_column = chunks.is_worth_chunks(ids.size, _arrays.row_size(table))
     return pool_from(_reader(table, **options), ids, weights, by_column=by_column)
 
 
 @functools.partial(jax.jit, static_argnames=("fill", "casts"))
-def _compiled(*operands: jax.Array, **options: Any) -> jax.Array:
+def _compiled(*operands: jax.Array, **options: Unpack[_Options]) -> jax.Array:
     return pool_p.bind(*operands, **options)
 
 
 def _result_type(
-    *types: jax.core.ShapedArray, **options: Any
+    *types: jax.core.ShapedArray, **options: Unpack[_Options]
 ) -> jax.core.AbstractValue:
     return jax.make_jaxpr(functools.partial(_at_once, **options))(*types).out_avals[0]
 
 
 def _batch(
-    operands: Sequence[jax.Array], axes: Sequence[int | None], **options: Any
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    **options: Unpack[_Options],
 ) -> tuple[jax.Array, int]:
     if axes[0] is not None:  # A stack of tables.
         each = functools.partial(_at_once, **options)
@@ -109,11 +122,12 @@ def _batch(
 def _jvp(
     primals: Sequence[jax.Array],
     tangents: Sequence[jax.Array | ad.Zero],
-    **options: Any,
+    **options: Unpack[_Options],
 ) -> tuple[jax.Array, jax.Array]:
     (table, ids, *weights), terms = primals, []
     if not isinstance(tangents[0], ad.Zero):
-        linear = options | {"fill": None if options["fill"] is None else 0.0}
+        fill = None if options["fill"] is None else 0.0
+        linear = _Options(fill=fill, casts=options["casts"])
         terms.append(_at_once(tangents[0], ids, *weights, **linear))
     if weights and not isinstance(tangents[2], ad.Zero):
         terms.append(pool_p.bind(table, ids, tangents[2], **options))
@@ -121,7 +135,11 @@ def _jvp(
 
 
 def _transpose_by_weights(
-    cotangent: jax.Array, table: jax.Array, ids: jax.Array, weights: Any, **options: Any
+    cotangent: jax.Array,
+    table: jax.Array,
+    ids: jax.Array,
+    weights: ad.UndefinedPrimal,
+    **options: Unpack[_Options],
 ) -> list[jax.Array | None]:
     read, cotangent = _reader(table, **options), ad.instantiate_zeros(cotangent)
 

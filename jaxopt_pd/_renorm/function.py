@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ def renorm(x: ArrayLike, p: float, axis: int, max_norm: ArrayLike) -> jax.Array:
     return _jitted(x, max_norm, float(p), axis)
 
 
-def check_settings(p: Any, max_norm: Any) -> None:
+def check_settings(p: float, max_norm: ArrayLike) -> None:
     if _checks.is_traced(p):
         raise TypeError(
             "p must be a Python number, got a tracer. Make it static: for jax.jit with"
@@ -148,16 +148,19 @@ def _clip(norms: _Norms, limit: jax.Array, p: float) -> _Clip:
     return _Clip(over, first, second, total, 1 / root)
 
 
+_Saved = tuple[jax.Array, jax.Array, _Clip]  # x, its scale, and the clip
+
+
 def _forward(
     x: jax.Array, limit: jax.Array, p: float, axes: tuple[int, ...]
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, _Saved]:
     norms = _norms(x, limit, p, axes)
     clip = _clip(norms, limit, p)
     return x * clip.first * clip.second, (x, norms.scale, clip)
 
 
 def _backward(
-    p: float, axes: tuple[int, ...], saved: Any, dy: jax.Array
+    p: float, axes: tuple[int, ...], saved: _Saved, dy: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     x, scale, clip = saved
     # Used twice, the rescaled x would be stored: one more pass in the common case.

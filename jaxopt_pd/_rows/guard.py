@@ -7,6 +7,7 @@ the node's class, so both are made to spell out the fix.
 """
 
 import inspect
+from collections.abc import Hashable, Iterable
 from typing import Any, NoReturn
 
 import jax
@@ -25,7 +26,7 @@ class Advising(type):
         return f"<{cls.__name__}: {cls.advice}>"
 
 
-def _never_drawn(*_: Any) -> NoReturn:
+def _never_drawn(*_: object) -> NoReturn:
     raise TypeError("This key guards a pytree and gives no random numbers.")
 
 
@@ -42,7 +43,7 @@ class _Tripwire(np.ndarray):
         raise TypeError(self.advice)
 
     @classmethod
-    def in_place_of(cls, leaf: Any, advice: str) -> Any:
+    def in_place_of(cls, leaf: object, advice: str) -> object:
         if not isinstance(leaf, jax.Array | np.ndarray) or _checks.is_traced(leaf):
             return leaf
         wire = np.zeros(leaf.shape, leaf.dtype).view(cls)
@@ -70,14 +71,18 @@ class Guarded(metaclass=Advising):
         fields = [name for name in inspect.get_annotations(cls) if name not in static]
         fields += ["_tripwire", "_guard"]
 
-        def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten(
+            node: Guarded,
+        ) -> tuple[list[tuple[Hashable, object]], tuple[Hashable, ...]]:
             wire = _Tripwire.in_place_of(node._tripwire, repr(cls))
             key, values = jax.tree_util.GetAttrKey, vars(node) | node._children()
             values["_tripwire"] = wire
             children = [(key(name), values[name]) for name in fields]
             return children, tuple(getattr(node, name) for name in static)
 
-        def unflatten(constants: Any, children: Any) -> Any:
+        def unflatten(
+            constants: tuple[Hashable, ...], children: Iterable[object]
+        ) -> Guarded:
             node = object.__new__(cls)
             vars(node).update(zip(static, constants, strict=True))
             vars(node).update(zip(fields, children, strict=True))
@@ -102,5 +107,5 @@ class Guarded(metaclass=Advising):
         return f"{type(self).__name__}({fields})"
 
 
-def is_guarded(node: Any) -> bool:
+def is_guarded(node: object) -> bool:
     return isinstance(node, Guarded)

@@ -1,9 +1,9 @@
 """The flights data, and its score. CREDIT.md gives the source."""
 
 import importlib.resources
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import jaxopt_pd as jpd
 
@@ -36,7 +36,7 @@ def load_flights(num_rows: int = 2**20) -> tuple[Split, Split, Split]:
     return train, validation, test
 
 
-def auc(labels: Any, scores: Any) -> float:
+def auc(labels: ArrayLike, scores: ArrayLike) -> float:
     """The chance that a positive example outscores a negative one. Ties count half."""
     positive, scores = np.asarray(labels) > 0, np.asarray(scores)
     if np.isnan(scores).any():

@@ -4,26 +4,34 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 import jaxopt_pd as jpd
 from jaxopt_pd.demo import _model
 from jaxopt_pd.demo._flights import load_flights
 
 BATCH_SIZE = 256
+Step = Callable[..., tuple[_model.Params, optax.OptState]]
 
 
 def tuned_rule() -> optax.GradientTransformation:
     return jpd.rowwise_adagrad(0.015, initial_g2sum=300.0)
 
 
-def make_step(grad: Callable[..., Any], tx: optax.GradientTransformation) -> Any:
+def make_step(
+    grad: Callable[..., Callable[..., optax.Updates]], tx: optax.GradientTransformation
+) -> Step:
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params: Any, state: Any, *batch: Any, **options: Any) -> tuple[Any, Any]:
+    def step(
+        params: _model.Params,
+        state: optax.OptState,
+        *batch: ArrayLike,
+        **options: ArrayLike,
+    ) -> tuple[optax.Params, optax.OptState]:
         grads = grad(_model.loss)(params, *batch, **options)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
@@ -44,7 +52,7 @@ def train(epochs: int, num_rows: int = 2**20) -> None:
             params, state = step(params, state, ids[rows], late[rows])
         print(f"epoch {epoch}: validation {_model.report(params, validation)}")
 
-    def milliseconds(step: Any, tx: optax.GradientTransformation) -> float:
+    def milliseconds(step: Step, tx: optax.GradientTransformation) -> float:
         params = _model.init(jax.random.key(0), num_rows)
         state, times = tx.init(params), []
         for rows in rng.choice(len(late), (30, BATCH_SIZE)):

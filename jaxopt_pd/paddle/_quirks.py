@@ -1,5 +1,6 @@
 """Paddle's `heter_ps` and `dpsgd` kernels, whose quirks must not be defaults."""
 
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -53,9 +54,15 @@ def heter_ps(
     _checks.number("nonclk_coeff", nonclk_coeff)
     _checks.number("clk_coeff", clk_coeff)
 
-    def rule(rate: Any, g2sum: Any, reduce: Any, *bounds: Any) -> Any:
+    def rule(
+        rate: optax.ScalarOrSchedule,
+        g2sum: ArrayLike,
+        reduce: Callable[[jax.Array], jax.Array],
+        low: ArrayLike,
+        high: ArrayLike,
+    ) -> optax.GradientTransformationExtraArgs:
         return paddle_adagrad(
-            "heter_ps", rate, g2sum, reduce, bounds=bounds, keep_nan=True
+            "heter_ps", rate, g2sum, reduce, bounds=(low, high), keep_nan=True
         )
 
     def last(squares: jax.Array) -> jax.Array:
@@ -112,9 +119,12 @@ def dpsgd(
         return PrivateState(_random.key_data(key), jnp.zeros((), jnp.int32))
 
     def update(
-        updates: Any, state: Any, params: Any = None, **_: Any
+        updates: optax.Updates,
+        state: Any,
+        params: optax.Params | None = None,
+        **_: object,
     ) -> tuple[optax.Updates, PrivateState]:
-        def step(index: int, g: Any, w: Any) -> jax.Array:
+        def step(index: int, g: Any, w: jax.Array | None) -> jax.Array:
             if isinstance(g, SparseRows):  # With params, the table keeps its sharding.
                 g = g.to_dense() if w is None else jnp.zeros_like(widen(w)) + g
             g = widen(g)

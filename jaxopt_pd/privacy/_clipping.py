@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -15,6 +16,7 @@ from jaxopt_pd._rows import collectives, entries, sparse_rows
 from jaxopt_pd._rows.guard import Guarded, is_guarded
 from jaxopt_pd._rows.parts import Set
 from jaxopt_pd._rows.sparse_rows import SparseRows
+from jaxopt_pd._types import TreeDef
 from jaxopt_pd.privacy import _norms
 from jaxopt_pd.privacy._deferred import Due
 from jaxopt_pd.privacy._forms import ExampleArray, ExampleRows
@@ -32,11 +34,11 @@ class ClippedSum(
     sums: list[Any]
     draws: list[jax.Array | None]  # of a deferred table, when it was first read
     due: list[Due | None]
-    tree: Any
+    tree: TreeDef
     l2_norm_clip: float | None
     is_masked: bool
 
-    def __add__(self, other: Any) -> "ClippedSum":
+    def __add__(self, other: object) -> "ClippedSum":
         if isinstance(other, int) and other == 0:  # how the built-in sum starts
             return self
         if not isinstance(other, ClippedSum) or other.tree != self.tree:
@@ -84,7 +86,7 @@ class ClippedSum(
 
 
 def clipped_sum(
-    grads: Any, l2_norm_clip: float, *, mask: ArrayLike | None = None
+    grads: optax.Updates, l2_norm_clip: float, *, mask: ArrayLike | None = None
 ) -> ClippedSum:
     """Clips and sums one piece of a batch that is too large for memory.
 
@@ -123,7 +125,7 @@ def is_form(node: object) -> bool:
 
 
 def clip_and_sum(
-    grads: Any,
+    grads: optax.Updates,
     l2_norm_clip: ArrayLike,
     mask: ArrayLike | None,
     split_axes: frozenset[Hashable] = frozenset(),

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Collection, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_pd import _arrays, _checks, _random
 from jaxopt_pd._optim import layout
@@ -17,6 +17,8 @@ from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _clipping, _conditions, _deferred
 from jaxopt_pd.privacy._clipping import ClippedSum
+
+_Sum = TypeVar("_Sum", jax.Array, SparseRows)
 
 
 class PrivateState(NamedTuple):
@@ -48,7 +50,7 @@ class Mechanism:
         name = () if self.axis_name is None else self.axis_name
         return frozenset(name if isinstance(name, tuple | list) else [name])
 
-    def split_axes(self, params: optax.Params) -> frozenset[Hashable]:
+    def split_axes(self, params: optax.Params | None) -> frozenset[Hashable]:
         """The `shard_map` axes along which each device holds a part of `params`."""
         return _arrays.axes_of(params) - self.batch_axes
 
@@ -58,7 +60,7 @@ class Mechanism:
         return PrivateState(_random.key_data(self.key), jnp.zeros((), jnp.int32))
 
     def clipped_sum(
-        self, grads: Any, params: Any, mask: ArrayLike | None
+        self, grads: optax.Updates, params: optax.Params | None, mask: ArrayLike | None
     ) -> tuple[ClippedSum, list[Any]]:
         """The sum over all devices, and the leaf of params for each of its leaves."""
         _checks.params(params, "A private optimizer")
@@ -99,23 +101,29 @@ class Mechanism:
             )
         return total.psum(self.axis_name), tables
 
-    def deviation(self, dtype: Any) -> jax.Array:
+    def deviation(self, dtype: DTypeLike) -> jax.Array:
         """Of the noise on the sum."""
         return jnp.asarray(self.noise_multiplier, dtype) * jnp.asarray(
             self.l2_norm_clip, dtype
         )
 
-    def mean(self, total: Any) -> Any:
+    def mean(self, total: _Sum) -> _Sum:
         return total / jnp.asarray(self.expected_batch_size, total.dtype)
 
-    def noisy_mean(self, state: Any, index: int, total: Any, param: Any) -> jax.Array:
+    def noisy_mean(
+        self,
+        state: PrivateState,
+        index: int,
+        total: jax.Array | SparseRows,
+        param: jax.Array,
+    ) -> jax.Array:
         """The private gradient of leaf `index`."""
         key = _random.derive(state.key, _random.Stream.NOISE, state.count, index)
         noise = _random.normal(_random.for_shard(key, self.split_axes(param)), param)
         return self.mean(self.deviation(noise.dtype) * noise + total)
 
 
-def advance(state: Any) -> PrivateState:
+def advance(state: PrivateState) -> PrivateState:
     # A count that saturated, as optax's do, would repeat its noise; this one wraps.
     return PrivateState(state.key, state.count + 1)
 
@@ -176,7 +184,7 @@ def _privatize(
 ) -> optax.GradientTransformationExtraArgs:
     def update(
         updates: optax.Updates,
-        state: optax.OptState,
+        state: Any,
         params: optax.Params | None = None,
         *,
         mask: ArrayLike | None = None,

@@ -107,7 +107,7 @@ class ExampleArray:
         return (self.array,), _Seal(self.is_masked, self.is_intact, held)
 
     @classmethod
-    def tree_unflatten(cls, seal: _Seal, leaves: tuple[Any]) -> Any:
+    def tree_unflatten(cls, seal: _Seal, leaves: tuple[Any]) -> object:
         (array,), is_intact = leaves, seal.is_intact
         if seal.held is not None and isinstance(leaves[0], jax.Array | _ON_THE_HOST):
             identity, shape, trace = seal.held
@@ -136,7 +136,7 @@ class ExampleArray:
 
 
 def _forward(name: str) -> None:
-    def method(self: ExampleArray, *args: Any, **kwargs: Any) -> Any:
+    def method(self: ExampleArray, *args: object, **kwargs: object) -> object:
         args = tuple(x.array if isinstance(x, ExampleArray) else x for x in args)
         return getattr(self.array, name)(*args, **kwargs)
 

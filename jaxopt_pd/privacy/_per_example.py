@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.tree_util import keystr
+from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _xla
 from jaxopt_pd._autodiff.grad import as_parts, refuse_wide_integers
@@ -21,7 +23,7 @@ from jaxopt_pd.privacy._forms import ExampleArray, ExampleFactors, ExampleRows
 
 
 def per_example_grad(
-    fun: Callable[..., Any], has_aux: bool = False
+    fun: Callable[..., object], has_aux: bool = False
 ) -> Callable[..., Any]:
     """The gradient of each example, without a table or a matrix for each.
 
@@ -51,7 +53,9 @@ def per_example_grad(
         (3, 2, 4)
     """
 
-    def wrapped(params: Any, /, *args: Any, mask: Any, **kwargs: Any) -> Any:
+    def wrapped(
+        params: optax.Params, /, *args: object, mask: ArrayLike | None, **kwargs: object
+    ) -> object:
         _check_batch((args, kwargs), mask)
         is_masked = mask is not None
         named, tree = jax.tree.flatten_with_path(params, is_leaf=_deferred.is_deferred)
@@ -68,7 +72,11 @@ def per_example_grad(
             i: functools.partial(_deferred.read, table) for i, table in deferred.items()
         }
 
-        def one(args: Any, kwargs: Any, is_real: Any) -> tuple[list[Any], Any]:
+        def one(
+            args: tuple[object, ...],
+            kwargs: dict[str, object],
+            is_real: jax.Array | None,
+        ) -> tuple[list[ExampleRows | ExampleFactors | ExampleArray], object]:
             loss = TappedLoss(
                 lambda xs: fun(tree.unflatten(xs), *args, **kwargs), leaves, has_aux
             )
@@ -106,7 +114,7 @@ def per_example_grad(
     return wrapped
 
 
-def _check_batch(batch: Any, mask: Any) -> None:
+def _check_batch(batch: object, mask: ArrayLike | None) -> None:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)]
     leading = {shape[:1] for shape in shapes}
     if len(leading) != 1 or () in leading:
@@ -121,7 +129,7 @@ def _check_batch(batch: Any, mask: Any) -> None:
 
 def _choose_form(
     loss: TappedLoss, index: int, name: str, leaf: jax.Array, is_deferred: bool
-) -> Any:
+) -> type[ExampleRows | ExampleFactors] | None:
     if is_deferred:
         if whole := loss.whole_reads(index, allow_frozen=False):
             raise ValueError(

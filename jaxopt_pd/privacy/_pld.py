@@ -100,6 +100,7 @@ def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
     losses = privacy_loss_mechanism.GaussianPrivacyLoss(
         noise, sampling_prob=rate, log_mass_truncation_bound=cut
     ).connect_dots_bounds()
+    assert losses.epsilon_upper is not None and losses.epsilon_lower is not None
     width = losses.epsilon_upper - losses.epsilon_lower
     spread = _spread(noise, rate)
 

@@ -58,7 +58,15 @@ def rows_of_state_on_a_device():
 @pytest.mark.parametrize(
     ("name", "without", "cost"),
     [
-        ("depend_on", lambda token, ids: ids, bytes_of_a_step),
+        pytest.param(
+            "depend_on",
+            lambda token, ids: ids,
+            bytes_of_a_step,
+            marks=pytest.mark.skipif(
+                jax.__version_info__ >= (0, 11),
+                reason="Its XLA orders this read itself.",
+            ),
+        ),
         ("compute_once", lambda x, other: x, draws_of_noise),
         ("compute_ids_once", lambda ids, other: ids, slices_of_the_index),
         ("shard_like", lambda table, x: x, rows_of_state_on_a_device),

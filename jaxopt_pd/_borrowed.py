@@ -4,11 +4,13 @@ None is read with a default, so one that is gone raises, and turns no check off.
 """
 
 import inspect
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, FrameType
 
 import jax.core
 import optax
+from jax import lax
 
 # The names of primitives. A test holds each against a jaxpr that JAX makes.
 CALLS = ("jit", "closed_call")
@@ -22,6 +24,17 @@ def _code(function: Callable[..., object]) -> CodeType:
 
 
 _CHAINS = _code(optax.chain(optax.identity()).update), _code(optax.named_chain().update)
+
+
+_MAPS = [
+    _code(function)
+    for function in (
+        jax.tree.map,
+        jax.tree.map_with_path,
+        jax.tree_util.tree_map,
+        jax.tree_util.tree_map_with_path,
+    )
+]
 
 
 def varying_axes(*types: jax.core.AbstractValue) -> frozenset[Hashable]:
@@ -42,6 +55,23 @@ def is_running(*functions: Callable[..., object]) -> bool:
     """Whether one of `functions`, or a closure of the same code, is on the stack."""
     codes = [_code(function) for function in functions]
     return any(frame.f_code is code for frame in _callers() for code in codes)
+
+
+def is_in_control_flow() -> bool:
+    """There, the branches of a cond or the turns of a loop must agree in form."""
+    return is_running(lax.cond, lax.switch, lax.scan, lax.while_loop)
+
+
+def is_in_a_users_map() -> bool:
+    """Whether the last call into JAX, from outside it, is a map over a tree."""
+
+    def is_jax(frame: FrameType) -> bool:
+        return frame.f_globals.get("__name__", "").startswith("jax.")
+
+    inside = next(
+        (list(run) for flag, run in itertools.groupby(_callers(), is_jax) if flag), []
+    )
+    return any(frame.f_code in _MAPS for frame in inside[-1:])
 
 
 def is_later_in_a_chain() -> bool:

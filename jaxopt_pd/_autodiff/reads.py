@@ -117,10 +117,15 @@ class Bag(Lookup):
     """
 
     summed: range = range(0)
+    is_weighted: bool = False
 
     @classmethod
     def of_last_axis(
-        cls, table: jax.ShapeDtypeStruct, ids_shape: tuple[int, ...], fill: float | None
+        cls,
+        table: jax.ShapeDtypeStruct,
+        ids_shape: tuple[int, ...],
+        fill: float | None,
+        is_weighted: bool,
     ) -> "Bag":
         rank = len(ids_shape)
         offsets = tuple(range(rank, rank + table.ndim - 1))
@@ -135,6 +140,7 @@ class Bag(Lookup):
             mode,
             fill,
             summed=range(rank - 1, rank),
+            is_weighted=is_weighted,
         )
 
     @property
@@ -167,9 +173,11 @@ class Bag(Lookup):
             _arrays.replicated(record[name]).reshape(before, length, after)
             for name in ("ids", "weights")
         )
-        bags = parts.Bags(
-            ids, weights, gradient.reshape(before, after, *self.table.shape[1:])
-        )
+        # Nothing flows back through padding, not even the NaN of an empty bag's mean.
+        is_read = _arrays.replicated(record["read_ids"]).reshape(ids.shape) >= 0
+        vectors = gradient.reshape(before, after, *self.table.shape[1:])
+        vectors = _arrays.where_rows(is_read.any(axis=1), vectors)
+        bags = parts.Bags(ids, weights if self.is_weighted else is_read, vectors)
         return bags if parts.shares_vectors([bags]) else bags.entries()
 
     def pool(

@@ -135,7 +135,7 @@ class _Survey:
     ) -> None:
         use = self.reads[rows.path]
         self.reads[rows.path] = use._replace(
-            read=Bag(**vars(use.read), summed=summed),
+            read=Bag(**vars(use.read), summed=summed, is_weighted=bool(rows.factors)),
             path=path,
             axes=_borrowed.varying_axes(eqn.outvars[0].aval),
             gather_path=rows.path,
@@ -196,7 +196,9 @@ def _as_read(eqn: core.JaxprEqn, view: View, side: int) -> Lookup | Product | No
 def _as_lookup(eqn: core.JaxprEqn, table: jax.ShapeDtypeStruct) -> Lookup | None:
     name, params = eqn.primitive.name, eqn.params
     if eqn.primitive is _kernels.pool_p:
-        return Bag.of_last_axis(table, type_of(eqn.invars[1]).shape, params["fill"])
+        return Bag.of_last_axis(
+            table, type_of(eqn.invars[1]).shape, params["fill"], len(eqn.invars) > 2
+        )
     if name == "gather":
         dimensions, sizes = params["dimension_numbers"], tuple(params["slice_sizes"])
         if (

@@ -108,7 +108,7 @@ class Leaf:
             assert isinstance(self.gradient, Merged)
             if not isinstance(step, Merged):
                 step = self.gradient.with_values(_arrays.widen(step))
-            if _borrowed.is_running(lax.cond, lax.switch):  # Its branches must agree.
+            if _borrowed.is_in_control_flow():
                 step = step.astype(self.gradient.sample.dtype)
             return sparse_rows.with_parts(self.source, [step])
         assert not isinstance(step, Merged)

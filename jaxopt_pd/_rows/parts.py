@@ -33,7 +33,8 @@ class Add(NamedTuple):
 class Bags(NamedTuple):
     """`weights[a, l, c] * vectors[a, c]` adds to row `ids[a, l, c]`.
 
-    Axis `l` runs over a bag. It keeps the place that it had in the model's ids.
+    Axis `l` runs over a bag. It keeps the place that it had in the model's ids. Weights
+    that only mark padding are booleans.
     """
 
     ids: jax.Array
@@ -46,7 +47,9 @@ class Bags(NamedTuple):
     def entries(self) -> Add:
         start = self.ids.ndim - 3
         vectors = jnp.expand_dims(_arrays.widen(self.vectors), start + 1)
-        values = _arrays.over_rows(self.weights, vectors) * vectors
+        values = (
+            _arrays.over_rows(self.weights.astype(vectors.dtype), vectors) * vectors
+        )
         values = jax.lax.collapse(values, start, start + 3)
         return Add(self.flat_ids(), values.astype(self.vectors.dtype))
 
@@ -104,7 +107,9 @@ def as_pooled(parts: Sequence[Bags]) -> _kernels.Pooled:
         bags = start + _arrays.positions(before * after).reshape(before, 1, after)
         sources.append(jnp.broadcast_to(bags, part.ids.shape).ravel())
         start += before * after
-    weights = [_arrays.replicated(part.weights).ravel() for part in parts]
+    weights = [
+        _arrays.widen(_arrays.replicated(part.weights)).ravel() for part in parts
+    ]
     vectors = [jax.lax.collapse(_arrays.replicated(p.vectors), 0, 2) for p in parts]
     sources, weights, vectors = map(_arrays.concatenate, (sources, weights, vectors))
     vectors = _arrays.widen(vectors)

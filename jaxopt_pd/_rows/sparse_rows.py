@@ -162,16 +162,19 @@ class SparseRows(
         token, stored = self._loss_token, stored_parts(self)
         if not isinstance(stored[0].ids, jax.Array):
             return {"_parts": stored, "_loss_token": token}
-        # The branches of a cond must agree in form, as an update and a zeroed gradient
-        # do in optax.apply_if_finite. A list of rows is the one form that all can take.
+        # A list of rows is the one form that all can take. optax.apply_if_finite needs
+        # that of an update and a zeroed gradient, and a map would scale weights too.
         is_list = len(stored) == 1 and isinstance(stored[0], Add)
-        is_plain = is_list and _arrays.has_full_precision(self.dtype)
-        if not is_plain and _borrowed.is_running(lax.cond, lax.switch):
-            stored = (
-                Add(
-                    entries.flat_ids(stored), _arrays.widen(entries.flat_values(stored))
-                ),
-            )
+        if not is_list and (
+            _borrowed.is_in_control_flow() or _borrowed.is_in_a_users_map()
+        ):
+            stored = (Add(entries.flat_ids(stored), entries.flat_values(stored)),)
+        if (
+            not _arrays.has_full_precision(self.dtype)
+            and _borrowed.is_in_control_flow()
+        ):
+            ids, values = stored[0].entries()
+            stored = (Add(ids, _arrays.widen(values)),)
         if not np.ndim(token):
             lengths = (np.prod(p.ids.shape, dtype=int) for p in stored)
             spread = (

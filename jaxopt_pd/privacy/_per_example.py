@@ -179,7 +179,7 @@ def _parts(
             ids = _arrays.replicated(taps[i].record["read_ids"]).reshape(ids.shape)
         is_kept = part.ids == ids
         if isinstance(part, Bags):
-            weights = real(jnp.where(is_kept, part.weights, 0))
+            weights = real(_arrays.where_rows(is_kept, part.weights))
             parts[i] = Bags(ids, weights, real(part.vectors))
         else:
             values = (

@@ -239,7 +239,8 @@ def test_devices_exchange_bags(pool):
 def test_bags_may_be_joined_leaf_by_leaf():
     grad = jpd.grad(loss_of(weighted))
     halves = [jax.jit(grad)(TABLE, ids) for ids in np.split(IDS, 2)]
-    joined = jax.tree.map(lambda *xs: jnp.concatenate(xs), *halves)
+    (first, tree), second = jax.tree.flatten(halves[0]), jax.tree.leaves(halves[1])
+    joined = tree.unflatten(map(jnp.append, first, second, [0] * len(first)))
     assert_close(joined.to_dense(), grad(TABLE, IDS).to_dense(), 1e-4)
 
 
@@ -372,3 +373,35 @@ def test_accelerators_get_no_loop():
     )
     assert len(re.findall("stablehlo.sort", text)) == 1
     assert "stablehlo.while" not in text
+
+
+def test_nothing_flows_back_through_an_empty_bag():
+    def loss(table, ids):
+        count = (ids >= 0).sum(-1, keepdims=True)
+        return jnp.where(count > 0, SUM(table, ids) / count, 0).sum()
+
+    ids = np.where(np.arange(BAGS)[:, None] % 2, -1, IDS % ROWS)
+    grads = jpd.grad(loss)(TABLE, ids)
+    assert all(jnp.isfinite(x).all() for x in (grads.values, *jax.tree.leaves(grads)))
+    each = jpd.per_example_grad(loss)(TABLE, ids.reshape(-1, 2, LENGTH), mask=None)
+    tx = jpd.privatize(1e3, 0.0, KEY, expected_batch_size=1)
+    assert_close(tx.update(each, tx.init(TABLE), TABLE)[0], jax.grad(loss)(TABLE, ids))
+
+
+@pytest.mark.parametrize("function", [jnp.negative, lambda x: jnp.clip(x, -0.01, 0.01)])
+def test_a_map_over_floats_sees_a_row_for_each_id(function):
+    on_floats = lambda x: function(x) if eqx.is_inexact_array(x) else x
+    grads, tx = jpd.grad(loss_of(weighted))(TABLE, IDS), RULES["ftrl"]
+    for rows in (grads, tx.update(grads, tx.init(TABLE), TABLE)[0]):
+        assert_close(jax.tree.map(on_floats, rows).values, function(rows.values))
+
+
+def test_one_carry_holds_every_form():
+    tx, blank = (
+        RULES["ftrl"],
+        jpd.SparseRows(0 * IDS - 1, jnp.zeros((*IDS.shape, WIDTH)), ROWS),
+    )
+    grad = lambda: jpd.grad(loss_of(SUM))(TABLE, IDS)
+    for make in (grad, lambda: tx.update(grad(), tx.init(TABLE), TABLE)[0]):
+        last = lax.fori_loop(0, 2, lambda *_, make=make: make(), blank)
+        assert_close(last.to_dense(), make().to_dense(), 1e-4)

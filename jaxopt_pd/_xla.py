@@ -1,5 +1,7 @@
 """Every trick against XLA's optimizer. Each has a test that fails without it."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -34,6 +36,11 @@ def compute_once(x: jax.Array, other: jax.Array) -> jax.Array:
 def compute_ids_once(ids: jax.Array, other: jax.Array) -> jax.Array:
     """`compute_once` for ids. `other` is any id, or -1."""
     return lax.div(ids, jnp.where(other < -1, other, 1))
+
+
+def scratch(shapes: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
+    """Arrays to be overwritten. XLA would make equal ones once, and then copy them."""
+    return [jnp.full(x.shape, n, x.dtype) for n, x in enumerate(shapes, 1)]
 
 
 def shard_like(table: jax.Array, x: jax.Array) -> jax.Array:

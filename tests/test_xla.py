@@ -9,7 +9,7 @@ import pytest
 from jax import P
 
 import jaxopt_pd as jpd
-from jaxopt_pd import _xla
+from jaxopt_pd import _kernels, _xla
 from tests.helpers import apply, temp_bytes
 
 KEY, IDS = jax.random.key(0), np.zeros((200, 5), np.int32)
@@ -49,6 +49,15 @@ def slices_of_the_index():
     return len(re.findall(r"s32\[1,200\]\S* slice\(", text))
 
 
+def copies_of_buffers():
+    def two_results(rows, count):
+        step = lambda _, x: (None, (jnp.sin(x), jnp.cos(x)))
+        return _kernels.in_chunks(step, None, rows, count, 16)[1]
+
+    text = compiled(two_results, jnp.ones((4096, 16)), 9)
+    return 1 + len(re.findall(r"f32\[4096,16\]\S* copy\(", text))
+
+
 def rows_of_state_on_a_device():
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
     table = jax.device_put(jnp.ones((400, 4)), jax.NamedSharding(mesh, P("d")))
@@ -69,6 +78,11 @@ def rows_of_state_on_a_device():
         ),
         ("compute_once", lambda x, other: x, draws_of_noise),
         ("compute_ids_once", lambda ids, other: ids, slices_of_the_index),
+        (
+            "scratch",
+            lambda xs: [jnp.zeros(x.shape, x.dtype) for x in xs],
+            copies_of_buffers,
+        ),
         ("shard_like", lambda table, x: x, rows_of_state_on_a_device),
     ],
 )

@@ -64,14 +64,26 @@ class Batch(NamedTuple):
     ids: jax.Array
     counts: jax.Array  # shows and clicks
     slots: jax.Array | None
+    tags: Tags  # from before the batch
 
     @classmethod
-    def of(cls, seen: Impressions, repeats: _kernels.Repeats) -> "Batch":
+    def of(
+        cls, seen: Impressions, repeats: _kernels.Repeats, ledger: Ledger
+    ) -> "Batch":
         (first, ids), slots = repeats, seen.slots
         pushed = jnp.stack([seen.shows, seen.clicks], axis=-1).reshape(-1, 2)
         if slots is not None:
             slots = _kernels.max_by(slots.ravel(), first, len(first))
-        return cls(ids, _kernels.sum_by(pushed, first, len(first)), slots)
+        tags = Tags.unpack(_kernels.take(ledger.tags, ids))
+        return cls(ids, _kernels.sum_by(pushed, first, len(first)), slots, tags)
+
+    def has_embedding(self, ids: jax.Array, ledger: Ledger) -> jax.Array:
+        """Of rows `ids`, which as a rule are the batch's own."""
+
+        def look_up() -> jax.Array:
+            return Tags.unpack(_kernels.take(ledger.tags, ids)).has_embedding
+
+        return _kernels.if_aligned(ids, self.ids, self.tags.has_embedding, look_up) != 0
 
 
 def add_batch(
@@ -87,7 +99,7 @@ def add_batch(
     sums = compensated.add(old[:, :2], old[:, 2:], batch.counts)
     counts = jnp.concatenate(sums, axis=-1)
 
-    tags = Tags.unpack(_kernels.take(ledger.tags, ids))
+    tags = batch.tags
     earned = (tags.has_embedding == 0) & (score(counts, coefficients) >= threshold)
     tags = tags._replace(
         has_embedding=tags.has_embedding | earned.astype(jnp.int32),

@@ -134,18 +134,20 @@ def table_optimizer(
         layout.check_like(_Ledgers(state.ledgers), _Ledgers(fresh))
         grads, ledgers = tree.flatten_up_to(updates), tree.flatten_up_to(state.ledgers)
         batches = []
-        for path, gradient, table in zip(paths, grads, tables, strict=True):
+        for path, gradient, table, ledger in zip(
+            paths, grads, tables, ledgers, strict=True
+        ):
             for part, param in zip(gradient, table, strict=True):
                 check_gradient(path, part, param)
             seen = _seen_by(impressions, path, len(tables))
             repeats = sparse_rows.repeats_like(
                 gradient.embedding, seen.ids.ravel(), len(table.weight)
             )
-            batches.append(counts.Batch.of(seen, repeats))
+            batches.append(counts.Batch.of(seen, repeats, ledger))
         if scale_by_show:
             extra["grad_divisor"] = tree.unflatten(map(_shows, batches, tables))
 
-        earned = list(map(_drop_unearned, grads, ledgers))
+        earned = list(map(_drop_unearned, grads, ledgers, batches))
         grads, parts = _by_part(tree, earned), _by_part(tree, tables)
         weight_steps, weight_state = rules.weight.update(
             grads.weight, state.weight, parts.weight, **extra
@@ -260,14 +262,14 @@ def _shows(batch: counts.Batch, table: FeatureTable) -> SparseRows:
     return sparse_rows.from_parts([merged], len(table.weight))
 
 
-def _drop_unearned(grads: FeatureTable, ledger: counts.Ledger) -> FeatureTable:
+def _drop_unearned(
+    grads: FeatureTable, ledger: counts.Ledger, batch: counts.Batch
+) -> FeatureTable:
     gradient = grads.embedding
     if not isinstance(gradient, SparseRows):
         earned = counts.Tags.unpack(ledger.tags).has_embedding != 0
         return grads._replace(embedding=_arrays.where_rows(earned, gradient))
     merged = sparse_rows.merge(gradient)
-    tags = counts.Tags.unpack(_kernels.take(ledger.tags, merged.ids))
-    merged = dataclasses.replace(
-        merged, ids=jnp.where(tags.has_embedding != 0, merged.ids, -1)
-    )
+    ids = jnp.where(batch.has_embedding(merged.ids, ledger), merged.ids, -1)
+    merged = dataclasses.replace(merged, ids=ids)
     return grads._replace(embedding=sparse_rows.with_parts(gradient, [merged]))

@@ -8,6 +8,7 @@ from jaxopt_pd._kernels.repeats import (
     find_repeats,
     find_repeats_in_each,
     first_positions,
+    if_aligned,
 )
 from jaxopt_pd._kernels.sums import Pooled, add_pooled, max_by, merge_pooled, sum_by
 from jaxopt_pd._kernels.tables import add, put, take
@@ -21,6 +22,7 @@ __all__ = [
     "find_repeats",
     "find_repeats_in_each",
     "first_positions",
+    "if_aligned",
     "in_chunks",
     "in_whole_chunks",
     "is_worth_chunks",

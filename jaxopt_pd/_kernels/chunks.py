@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxopt_pd import _arrays, _checks
+from jaxopt_pd import _arrays, _checks, _xla
 
 Carry = TypeVar("Carry")
 Entries = TypeVar("Entries")
@@ -80,9 +79,9 @@ def in_chunks(
     def loop() -> tuple[Carry, Results]:
         shapes = jax.eval_shape(on_chunk, carry, 0)
         axes = _arrays.axes_of((shapes, count))
-        results = jax.tree.map(
-            lambda x: jnp.zeros((length, *x.shape[1:]), x.dtype), shapes[1]
-        )
+        each, tree = jax.tree.flatten(shapes[1])
+        whole = [jax.ShapeDtypeStruct((length, *x.shape[1:]), x.dtype) for x in each]
+        results = tree.unflatten(_xla.scratch(whole))
         start = jax.tree.map(lambda x: _arrays.vary(x, axes), (carry, results))
         return lax.fori_loop(0, (count + size - 1) // size, body, start)
 

@@ -5,7 +5,7 @@ agree exactly, so the choice among them changes the speed alone.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -115,6 +115,24 @@ def find_repeats_in_each(lists: Sequence[tuple[jax.Array, int]]) -> list[Repeats
         Repeats(first, _xla.compute_ids_once(distinct, stack[0, 0]))
         for first, distinct in zip(*map(jnp.unstack, found), strict=True)
     ]
+
+
+def if_aligned(
+    ids: jax.Array,
+    known_ids: jax.Array,
+    known: jax.Array,
+    otherwise: Callable[[], jax.Array],
+) -> jax.Array:
+    """`known`, a value for each of `known_ids`, if `ids` are those or padding."""
+    if ids.shape != known_ids.shape:
+        return otherwise()
+    is_aligned = ((ids == known_ids) | (ids < 0)).all()
+    axes = _arrays.axes_of((is_aligned, known))
+    return lax.cond(
+        is_aligned,
+        lambda: _arrays.vary(known, axes),
+        lambda: _arrays.vary(otherwise(), axes),
+    )
 
 
 def running_count(flags: jax.Array) -> jax.Array:

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd import _arrays, _borrowed, _kernels
@@ -201,9 +200,7 @@ def _sums_at(block: Block, divisor: SparseRows) -> jax.Array:
         is_listed = _kernels.sum_by(jnp.ones(places.shape), places, size) > 0
         return jnp.where(is_listed, _kernels.sum_by(values, places, size), 1)
 
-    if block.ids is None or len(ids) != size or not sparse_rows.is_merged(divisor):
+    if block.ids is None or not sparse_rows.is_merged(divisor):
         return by_search()
     # The show/click table merges its shows just as the gradient is merged.
-    is_aligned = ((block.ids == ids) | ~block.touched).all()
-    axes = _arrays.axes_of((block.ids, ids, values))
-    return lax.cond(is_aligned, lambda: _arrays.vary(values, axes), by_search)
+    return _kernels.if_aligned(block.ids, ids, values, by_search)

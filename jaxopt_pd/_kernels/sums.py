@@ -20,6 +20,21 @@ class Pooled(NamedTuple):
         rows = tables.take(self.vectors, self.sources)
         return rows * _arrays.over_rows(self.weights, rows)
 
+    def root_mean_squares(self) -> jax.Array:
+        """Of each row, at the cost of the vectors in use. They come from a merge."""
+
+        def step(_: None, vectors: jax.Array) -> tuple[None, jax.Array]:
+            return None, (vectors * vectors).mean(axis=tuple(range(1, vectors.ndim)))
+
+        in_use, row_size = self.sources.max() + 1, _arrays.row_size(self.vectors)
+        _, squares = chunks.in_chunks(step, None, self.vectors, in_use, row_size)
+        squares = tables.take(squares, self.sources)
+        # The root has no derivative at 0.
+        roots = jnp.where(
+            squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares))
+        )
+        return abs(self.weights) * roots
+
 
 def sum_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
     """Sums `values` by segment in at least float32; other segments are dropped."""
@@ -65,7 +80,9 @@ def merge_pooled(
     )
     own_vector = num_vectors - 1 + repeats.running_count(is_repeated)
 
-    places = _arrays.positions(num_vectors + len(ids) // 2)
+    places = _arrays.positions(
+        chunks.in_whole_chunks(num_vectors + len(ids) // 2, row_size)
+    )
     vectors = tables.take(pooled.vectors, places, fill=0)  # quicker than a pad
     targets = tables.take(jnp.where(is_repeated, own_vector, -1), first, fill=-1)
     vectors = add_pooled(vectors, targets, pooled)

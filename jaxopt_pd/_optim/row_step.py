@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
@@ -17,7 +16,7 @@ from jaxopt_pd._rows.sparse_rows import SparseRows
 
 
 class Scale(NamedTuple):
-    """The step `factor * g`. With one factor a row, a bag's gradient stays a bag."""
+    """The step `factor * g`."""
 
     factor: jax.Array
 
@@ -31,12 +30,16 @@ Formula = Callable[
 
 
 class RowStep:
-    """A formula as a step on one leaf. Leaves of like shape share its traced code."""
+    """A formula as a step on one leaf. Leaves of like shape share its traced code.
 
-    def __init__(self, formula: Formula) -> None:
-        self._eager = functools.partial(_step, formula)
+    A formula that `only_scales` returns a `Scale`, and reads nothing of `g` but the
+    mean of its squares. For bags it then gets rows of one number, with that mean.
+    """
+
+    def __init__(self, formula: Formula, *, only_scales: bool = False) -> None:
+        self._eager = functools.partial(_step, formula, only_scales)
         # Tables of other lengths still have blocks of one shape.
-        self._traced = jax.jit(functools.partial(_step, jax.jit(formula)))
+        self._traced = jax.jit(functools.partial(_step, jax.jit(formula), only_scales))
 
     def __call__(
         self, leaf: Leaf, setting: ArrayLike, state: Sequence[jax.Array] = ()
@@ -51,6 +54,7 @@ class RowStep:
 
 def _step(
     formula: Formula,
+    only_scales: bool,
     gradient: jax.Array | Merged,
     block: Block,
     table: jax.Array | None,
@@ -59,38 +63,34 @@ def _step(
     state: list[jax.Array],
 ) -> tuple[jax.Array | Merged, list[jax.Array]]:
     def on_block(
-        block: Block,
-        g: jax.Array,
-        divisor: jax.Array | None,
-        state: list[jax.Array],
+        block: Block, g: jax.Array, divisor: jax.Array | None, state: list[jax.Array]
     ) -> tuple[Change, list[jax.Array]]:
         w = None if table is None else _arrays.widen(block.gather(table))
         g = g if w is None else g.astype(w.dtype)
         change, rows = formula(g, w, divisor, setting, list(map(block.gather, state)))
-        is_pooled = isinstance(gradient, Merged) and isinstance(gradient.values, Pooled)
-        if isinstance(change, Scale) and not (
-            is_pooled and _arrays.row_size(change.factor) == 1
-        ):
-            change = change.factor * g
         return change, list(map(block.scatter, state, rows))
-
-    if not isinstance(gradient, Merged):
-        change, state = on_block(block, gradient, divisor, state)
-        assert not isinstance(change, Scale)
-        return change.difference() if isinstance(change, Move) else change, state
 
     def on_chunk(
         state: list[jax.Array], chunk: Merged, divisor: jax.Array | None
-    ) -> tuple[list[jax.Array], Change]:
+    ) -> tuple[list[jax.Array], jax.Array | Move]:
         change, state = on_block(Block.of(chunk), chunk.rows(), divisor, state)
-        if isinstance(change, Scale):
-            change = Scale(jnp.broadcast_to(change.factor.ravel(), chunk.ids.shape))
-        return state, change
+        return state, _multiplied(change, chunk.rows())
 
+    if not isinstance(gradient, Merged):
+        change, state = on_block(block, gradient, divisor, state)
+        change = _multiplied(change, gradient)
+        return change.difference() if isinstance(change, Move) else change, state
+    if only_scales and isinstance(gradient.values, Pooled):
+        sizes = _arrays.over_rows(gradient.values.root_mean_squares(), gradient.sample)
+        change, state = on_block(block, sizes, divisor, state)
+        assert isinstance(change, Scale)
+        factor = change.factor.ravel()
+        return gradient.scaled(
+            lambda weights: weights * factor.astype(weights.dtype)
+        ), state
     state, change = gradient.in_chunks(on_chunk, state, divisor)
-    if isinstance(change, Scale):
-        pooled = gradient.values
-        assert isinstance(pooled, Pooled)
-        weights = pooled.weights * change.factor.astype(pooled.weights.dtype)
-        return gradient.with_values(pooled._replace(weights=weights)), state
     return gradient.with_values(change), state
+
+
+def _multiplied(change: Change, g: jax.Array) -> jax.Array | Move:
+    return change.factor * g if isinstance(change, Scale) else change

@@ -55,7 +55,7 @@ class Merged:
         return dataclasses.replace(self, values=values)
 
     def scaled(self, scale: Callable[[jax.Array], jax.Array]) -> "Merged":
-        """Multiplies or divides what each entry adds by one number."""
+        """Applies `scale`, a product or a quotient, to the rows or to their weights."""
         if isinstance(self.values, Pooled):
             return self.with_values(
                 self.values._replace(weights=scale(self.values.weights))

@@ -53,6 +53,7 @@ def paddle_adagrad(
         bounds=bounds,
         divides=True,
         keep_nan=keep_nan,
+        only_scales=reduce is row_mean,
     )
 
 
@@ -144,4 +145,5 @@ def rowwise_adagrad_v2(
         learning_rate,
         bounds=bounds,
         divides=True,
+        only_scales=True,
     )

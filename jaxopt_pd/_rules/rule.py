@@ -49,6 +49,7 @@ def row_rule(
     divides: bool = False,
     reads_weights: bool = False,
     keep_nan: bool = False,
+    only_scales: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds an optimizer.
 
@@ -65,6 +66,8 @@ def row_rule(
         divides: Whether the gradient is first divided by `grad_divisor`.
         reads_weights: Whether `step` uses `w`, which is otherwise allowed to be None.
         keep_nan: Whether NaN passes through the bounds.
+        only_scales: Whether `step` returns a `Scale`, and reads nothing of `g` but
+            `row_mean(g * g)`. Then the update of a bag stays one row.
     """
     schedule = _checks.rate(learning_rate)
     _checks.bounds(bounds)
@@ -108,7 +111,7 @@ def row_rule(
         move = Move(w, change.weights if isinstance(change, SetTo) else w + change)
         return move if bounds is None else bounded(move, bounds, keep_nan=keep_nan), new
 
-    step_leaf = RowStep(formula)
+    step_leaf = RowStep(formula, only_scales=only_scales and bounds is None)
 
     def update(
         updates: optax.Updates,

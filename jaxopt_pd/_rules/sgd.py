@@ -40,4 +40,6 @@ def sparse_sgd(
     def step(g: jax.Array, _: object, lr: jax.Array) -> Outcome:
         return (Scale(-lr),)
 
-    return row_rule("sparse_sgd", step, SgdState, {}, learning_rate, bounds=bounds)
+    return row_rule(
+        "sparse_sgd", step, SgdState, {}, learning_rate, bounds=bounds, only_scales=True
+    )

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import P, lax
@@ -111,23 +110,32 @@ def test_tables_of_any_rank(shape):
     assert_close(jpd.grad(loss)(table).to_dense(), jax.grad(loss)(table))
 
 
-def library_models():
+def in_linen():
     class Linen(nn.Module):
         @nn.compact
         def __call__(self, ids):
             return nn.Dense(2)(nn.Embed(ROWS, 3, dtype=jnp.float32)(ids))
 
-    key, rngs = jax.random.key(0), nnx.Rngs(0)
-    yield Linen().init(key, jnp.arange(2)), Linen().apply
+    return Linen().init(jax.random.key(0), jnp.arange(2)), Linen().apply
+
+
+def in_nnx():
+    from flax import nnx  # Here, since it may not import with the newest jax.
+
+    rngs = nnx.Rngs(0)
     layers = nnx.Embed(ROWS, 3, rngs=rngs), nnx.Linear(3, 2, rngs=rngs)
-    yield nnx.Sequential(*layers), lambda model, ids: model(ids)
+    return nnx.Sequential(*layers), lambda model, ids: model(ids)
+
+
+def in_equinox():
+    key = jax.random.key(0)
     layers = eqx.nn.Embedding(ROWS, 3, key=key), eqx.nn.Linear(3, 2, key=key)
-    yield eqx.nn.Sequential(layers), lambda model, ids: jax.vmap(model)(ids)
+    return eqx.nn.Sequential(layers), lambda model, ids: jax.vmap(model)(ids)
 
 
-@pytest.mark.parametrize("index", range(3), ids=["linen", "nnx", "equinox"])
-def test_unchanged_library_models(index):
-    params, call = list(library_models())[index]
+@pytest.mark.parametrize("build", [in_linen, in_nnx, in_equinox])
+def test_unchanged_library_models(build):
+    params, call = build()
     loss = lambda params: (call(params, jnp.array([1, 5, 1])) ** 2).sum()
     grads = jpd.grad(loss)(params)
     assert sum(map(is_rows, jax.tree.leaves(grads, is_leaf=is_rows))) == 1

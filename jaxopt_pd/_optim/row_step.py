@@ -73,8 +73,9 @@ def _step(
     def on_chunk(
         state: list[jax.Array], chunk: Merged, divisor: jax.Array | None
     ) -> tuple[list[jax.Array], jax.Array | Move]:
-        change, state = on_block(Block.of(chunk), chunk.rows(), divisor, state)
-        return state, _multiplied(change, chunk.rows())
+        g = chunk.rows()
+        change, state = on_block(Block.of(chunk), g, divisor, state)
+        return state, _multiplied(change, g)
 
     if not isinstance(gradient, Merged):
         change, state = on_block(block, gradient, divisor, state)

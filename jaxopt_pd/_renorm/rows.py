@@ -61,21 +61,21 @@ def renorm_rows(
         leaves, tree = leaves_of(updates, params, blocks=extra_args["blocks"])
         return tree.unflatten(step_leaf(leaf, 0)[0] for leaf in leaves), state
 
+    inner = optax.GradientTransformationExtraArgs(optax.init_empty_state, on_chosen)
+
     def update(
         updates: optax.Updates,
         state: optax.OptState,
         params: optax.Params | None = None,
         *,
         blocks: Infos | None = None,
-        **_: object,
+        **unused: object,
     ) -> tuple[optax.Updates, optax.OptState]:
         _checks.params(params, "renorm_rows")
         flags = _checks.choice("mask", by_rank if mask is None else mask, params)
         chosen = jax.tree.structure(params).unflatten(flags)
-        inner = optax.GradientTransformationExtraArgs(optax.init_empty_state, on_chosen)
         tx = optax.masked(inner, lambda _: chosen)
-        return tx.update(updates, optax.MaskedState(state), params, blocks=blocks)[
-            0
-        ], state
+        updates, _ = tx.update(updates, optax.MaskedState(state), params, blocks=blocks)
+        return updates, state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)

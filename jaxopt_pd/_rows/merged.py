@@ -1,4 +1,4 @@
-"""Entries whose repeats have been summed, and the index that finds the repeats."""
+"""Entries whose repeats have been summed."""
 
 import dataclasses
 from collections.abc import Callable

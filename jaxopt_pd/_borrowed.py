@@ -5,18 +5,32 @@ None is read with a default, so one that is gone raises, and turns no check off.
 
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import CodeType, FrameType
+from typing import Any
 
 import jax.core
 import optax
 from jax import lax
+from jax.extend import core
 
 # The names of primitives. A test holds each against a jaxpr that JAX makes.
 CALLS = ("jit", "closed_call")
 REMAT = "remat2"
 RELABELS = ("copy", "pvary", "reshard", "sharding_constraint")
 DRAWS = ("random_bits", "threefry2x32")
+
+# Under jax_remat3, these operations are objects that one primitive calls.
+_CALLED_OBJECTS = {"RematTraced": REMAT, "CheckpointName": "name"}
+
+
+def operation(eqn: core.JaxprEqn) -> tuple[str, Mapping[str, Any]]:
+    """The name and the parameters of what `eqn` does."""
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name, eqn.params
+    called = eqn.params["_prim"]
+    name = type(called).__name__
+    return _CALLED_OBJECTS.get(name, name), called.params
 
 
 def _code(function: Callable[..., object]) -> CodeType:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from jax import P, lax
+from jax.ad_checkpoint import checkpoint_name
 
 import jaxopt_pd as jpd
 from jaxopt_pd import _borrowed
@@ -21,7 +22,7 @@ X = jnp.ones(4)
 
 def last_name(function, *arguments):
     jaxpr = jax.make_jaxpr(function)(*arguments)
-    return jaxpr.eqns[-1].primitive.name
+    return _borrowed.operation(jaxpr.eqns[-1])[0]
 
 
 def test_the_names_of_primitives():
@@ -31,6 +32,7 @@ def test_the_names_of_primitives():
     )
     assert last_name(jax.jit(jnp.sin), X) in _borrowed.CALLS
     assert last_name(jax.checkpoint(jnp.sin), X) == _borrowed.REMAT
+    assert last_name(lambda x: checkpoint_name(x, "x"), X) == "name"
     assert last_name(jax.random.bits, jax.random.key(0)) in _borrowed.DRAWS
     for relabel in (
         jnp.copy,

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.extend import core
 
-from jaxopt_pd import _arrays, _borrowed, _kernels
+from jaxopt_pd import _arrays, _borrowed, _checks, _kernels
 from jaxopt_pd._autodiff import jaxprs
+from jaxopt_pd._autodiff.calls import Call
 from jaxopt_pd._autodiff.jaxprs import Path
 from jaxopt_pd._autodiff.reads import Bag, Lookup, Product, Record
 from jaxopt_pd._autodiff.survey import Use
@@ -21,6 +21,12 @@ from jaxopt_pd._autodiff.views import Gathered, View
 Value = Any  # An array, a View or a Gathered, as the survey has found.
 Taps = dict[Path, jax.Array]
 Outcome = tuple[list[Value], dict[Path, Record]]
+
+# Outside jit, a call that is built anew would be compiled anew at every call. An entry
+# refers weakly to its bodies, so that it goes when JAX forgets them.
+_COMPILED: MutableMapping[jaxprs.Body, dict[Hashable, Callable[..., Outcome]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def run(
@@ -53,8 +59,7 @@ def run(
             elif path in uses:
                 results = [Gathered(operands[0], operands[1], path)]
             elif jaxprs.bodies(eqn):
-                below = {p: tap for p, tap in taps.items() if p[: len(path)] == path}
-                results, inner = _call(eqn, operands, uses, below, path)
+                results, inner = _call(eqn, operands, uses, taps, path)
                 records |= inner
             elif isinstance(view, Gathered):
                 results = [view.follow(eqn, operands)]
@@ -71,9 +76,7 @@ def run(
 
 
 def _bind(eqn: core.JaxprEqn, operands: Sequence[Value]) -> list[Value]:
-    operands = [x.whole() if isinstance(x, View) else x for x in operands]
-    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
+    return jaxprs.bind(eqn, [x.whole() if isinstance(x, View) else x for x in operands])
 
 
 def _read(
@@ -118,51 +121,42 @@ def _call(
     taps: Taps,
     path: Path,
 ) -> Outcome:
-    """Rebuilds a call, loop or branch, with taps as inputs and records as outputs."""
-    name, params, bodies = eqn.primitive.name, eqn.params, jaxprs.bodies(eqn)
+    """Evaluates a call, loop or branch, with taps as inputs and records as outputs."""
+    bodies = jaxprs.bodies(eqn)
+    if jaxprs.is_inlined(eqn) and _checks.is_tracing():
+        return run(bodies[0], operands, uses, taps, (*path, 0))
+    taps = {p: tap for p, tap in taps.items() if p[: len(path)] == path}
+    inside = tuple(
+        (p, use._replace(listed_ids=None))
+        for p, use in uses.items()
+        if p[: len(path)] == path
+    )
+    key = Call.of(eqn), tuple(map(weakref.ref, bodies)), inside, path
+    known = _COMPILED.setdefault(bodies[0], {})
+    if key not in known:
+        known[key] = jax.jit(functools.partial(_rebuild, *key))
+    return known[key](operands, taps)
 
-    def enter(inputs: Sequence[Value], taps: Taps, branch: int = 0) -> Outcome:
-        return run(bodies[branch], inputs, uses, taps, (*path, branch))
 
-    if name == _borrowed.REMAT:
-        return jax.checkpoint(
-            lambda taps: enter(operands, taps),
-            prevent_cse=bool(np.any(params["prevent_cse"])),
-            policy=params["policy"],
-        )(taps)
+def _rebuild(
+    call: Call,
+    bodies: Sequence[Callable[[], jaxprs.Body | None]],
+    inside: Sequence[tuple[Path, Use]],
+    path: Path,
+    operands: list[Value],
+    taps: Taps,
+) -> Outcome:
+    uses = dict(inside)
 
-    if name == "scan":
-        constants, carries = jaxprs.scan_sizes(eqn)
+    def blank(use: Use, tap: jax.Array) -> Record:
+        assert use.read is not None
+        record = use.read.blank(tap.shape[: tap.ndim - use.read.tap.ndim])
+        return {name: _arrays.vary(x, use.axes) for name, x in record.items()}
 
-        def step(
-            carry: list[Value], sliced: tuple[list[Value], Taps]
-        ) -> tuple[list[Value], Outcome]:
-            xs, taps = sliced
-            results, records = enter([*operands[:constants], *carry, *xs], taps)
-            return results[:carries], (results[carries:], records)
+    def enter(branch: int, inputs: Sequence[Value], taps: Taps) -> Outcome:
+        body = bodies[branch]()
+        assert body is not None
+        results, records = run(body, inputs, uses, taps, (*path, branch))
+        return results, {p: records.get(p) or blank(uses[p], taps[p]) for p in taps}
 
-        carry, (ys, records) = lax.scan(
-            step,
-            operands[constants : constants + carries],
-            (operands[constants + carries :], taps),
-            **{option: params[option] for option in ("length", "reverse", "unroll")},
-        )
-        return [*carry, *ys], records
-
-    if name == "cond":
-
-        def blank(use: Use) -> Record:
-            assert use.read is not None
-            loops = taps[use.path].shape[: taps[use.path].ndim - use.read.tap.ndim]
-            record = use.read.blank(loops)
-            return {name: _arrays.vary(x, use.axes) for name, x in record.items()}
-
-        def take(branch: int) -> Outcome:
-            results, records = enter(operands[1:], taps, branch)
-            return results, {p: records.get(p) or blank(uses[p]) for p in taps}
-
-        return lax.switch(
-            operands[0], [lambda i=i: take(i) for i in range(len(bodies))]
-        )
-
-    return enter(operands, taps)
+    return call.rebuild(enter, operands, taps)

@@ -7,6 +7,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from jaxopt_pd import _borrowed
 
@@ -28,13 +29,22 @@ def open_body(body: Body) -> tuple[core.Jaxpr, Sequence[jax.Array]]:
     return body, ()
 
 
+def name_of(eqn: core.JaxprEqn) -> str:
+    return _borrowed.operation(eqn)[0]
+
+
+def bind(eqn: core.JaxprEqn, operands: Sequence[ArrayLike]) -> list[jax.Array]:
+    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
 def is_inlined(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in _borrowed.CALLS
 
 
 def bodies(eqn: core.JaxprEqn) -> Sequence[Body]:
     """The functions that `eqn` calls, if we know how to rebuild it around them."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = _borrowed.operation(eqn)
     if name == "cond" and not params.get("branches_platforms"):
         return params["branches"]
     if is_inlined(eqn) or name in ("scan", _borrowed.REMAT):

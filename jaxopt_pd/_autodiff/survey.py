@@ -108,7 +108,7 @@ class _Survey:
         loops: tuple[int, ...],
     ) -> View | Gathered | None:
         """Notes the use that `eqn` makes, and gives the view that its result is."""
-        name, views = eqn.primitive.name, [value.view for value in operands]
+        name, views = jaxprs.name_of(eqn), [value.view for value in operands]
         found = [(side, v) for side, v in enumerate(views) if isinstance(v, View)]
         if not found:
             rows = next(view for view in views if isinstance(view, Gathered))
@@ -149,7 +149,7 @@ class _Survey:
         loops: tuple[int, ...],
     ) -> None:
         """Walks the bodies of a loop, a branch or a `remat`."""
-        name = eqn.primitive.name
+        name = jaxprs.name_of(eqn)
         operands = operands[1:] if name == "cond" else operands
         views = [v.view if isinstance(v.view, View) else None for v in operands]
         if name == "scan":

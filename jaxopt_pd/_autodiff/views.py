@@ -5,7 +5,7 @@ The survey and the evaluation follow a leaf by these same rules.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,14 @@ from jaxopt_pd import _borrowed
 from jaxopt_pd._autodiff import jaxprs
 from jaxopt_pd._autodiff.jaxprs import type_of
 
-Fetch = Callable[[jax.Array, jax.Array], jax.Array]
+Fetch = jax.tree_util.Partial  # From the stored table and some ids, to their rows.
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["array", "fetch"],
+    meta_fields=["leaf", "casts", "transposed"],
+)
 @dataclasses.dataclass(frozen=True)
 class View:
     """A leaf, with the casts and the transpose that it has been through.
@@ -51,6 +56,11 @@ class View:
         return self if name in _borrowed.RELABELS and not self.transposed else None
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["view", "starts", "factors"],
+    meta_fields=["path"],
+)
 @dataclasses.dataclass(frozen=True)
 class Gathered:
     """Whole rows of a leaf, perhaps on their way to be weighted and summed as bags.

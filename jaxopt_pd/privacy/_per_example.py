@@ -1,6 +1,5 @@
 """Per-example gradients of unchanged models."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.tree_util import keystr
+from jax.tree_util import Partial, keystr
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _xla
@@ -68,9 +67,7 @@ def per_example_grad(
             jnp.asarray(deferred[i].unpaid if i in deferred else leaf)
             for i, (_, leaf) in enumerate(named)
         ]
-        fetch = {
-            i: functools.partial(_deferred.read, table) for i, table in deferred.items()
-        }
+        fetch = {i: Partial(_deferred.read, table) for i, table in deferred.items()}
 
         def one(
             args: tuple[object, ...],

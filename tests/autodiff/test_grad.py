@@ -229,3 +229,23 @@ def test_a_model_that_names_its_sharding_under_explicit_axes():
     with jax.set_mesh(jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))):
         grads = jax.jit(jpd.grad(loss))(*jax.device_put((table, ids), P("d")))
         assert_close(grads.to_dense(), expected)
+
+
+def summed_in_a_scan(rows):
+    return lax.scan(lambda total, row: (jnp.sin(total + row.sum()), None), 0.0, rows)[0]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(SPARSE[name] for name in ("scan", "switch", "remat", "lookup")),
+        lambda t, i: summed_in_a_scan(t[i]),
+    ],
+)
+def test_outside_jit_a_jitted_loss_is_compiled_once(read, caplog):
+    loss = jax.jit(lambda t, ids: read(t, ids).sum())
+    first = jpd.grad(loss)(TABLE, jnp.arange(6))
+    with jax.log_compiles():
+        second = jpd.grad(loss)(TABLE, jnp.arange(6))
+    assert "Compiling" not in caplog.text
+    assert_close(dense([first, second]), [jax.grad(loss)(TABLE, jnp.arange(6))] * 2)

@@ -87,7 +87,15 @@ def on_mesh_of(other: jax.Array, x: jax.Array) -> jax.Array:
 
     On the way to the explicit one it is replicated, so it had better be small.
     """
-    mesh = jax.typeof(other).sharding.mesh
+    return _on_mesh(jax.typeof(other).sharding.mesh, x)
+
+
+def on_this_mesh(x: jax.Array) -> jax.Array:
+    """`on_mesh_of`, for the mesh that is in force."""
+    return _on_mesh(jax.sharding.get_abstract_mesh(), x)
+
+
+def _on_mesh(mesh: jax.sharding.AbstractMesh, x: jax.Array) -> jax.Array:
     if mesh.empty or mesh.axis_types == jax.typeof(x).sharding.mesh.axis_types:
         return x
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))

@@ -18,7 +18,34 @@ from jax.extend import core
 CALLS = ("jit", "closed_call")
 REMAT = "remat2"
 RELABELS = ("copy", "pvary", "reshard", "sharding_constraint")
+PLACEMENTS = (*RELABELS, "device_put")
 DRAWS = ("random_bits", "threefry2x32")
+CUSTOM_JVP = "custom_jvp_call"
+# An operation that is missing here makes a gradient dense, and never wrong.
+ELEMENTWISE = frozenset(
+    """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    cbrt ceil clamp complex conj convert_element_type cos cosh digamma div eq erf
+    erf_inv erfc exp exp2 expm1 floor fma ge gt igamma igammac imag integer_pow
+    is_finite le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter not
+    one_minus_square or polygamma pow real reduce_precision rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor zeta
+    """.split()
+)
+# Each with the parameter that names the axes along which it works, or that it removes.
+ALONG_AXES = {
+    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
+    "rev": "dimensions",
+    "sort": "dimension",
+    "top_k": "axis",
+}
+REDUCTIONS = {
+    **{f"reduce_{x}": "axes" for x in ("and", "max", "min", "or", "prod", "sum")},
+    "argmax": "axes",
+    "argmin": "axes",
+    "squeeze": "dimensions",
+}
 
 # Under jax_remat3, these operations are objects that one primitive calls.
 _CALLED_OBJECTS = {"RematTraced": REMAT, "CheckpointName": "name"}
@@ -38,8 +65,7 @@ def _code(function: Callable[..., object]) -> CodeType:
 
 
 _CHAINS = _code(optax.chain(optax.identity()).update), _code(optax.named_chain().update)
-
-
+_SET_TO_ZERO = optax.set_to_zero().update
 _MAPS = [
     _code(function)
     for function in (
@@ -86,6 +112,11 @@ def is_in_a_users_map() -> bool:
         (list(run) for flag, run in itertools.groupby(_callers(), is_jax) if flag), []
     )
     return any(frame.f_code in _MAPS for frame in inside[-1:])
+
+
+def is_in_set_to_zero() -> bool:
+    """It is how `optax.freeze` and `selective_transform` freeze a leaf."""
+    return is_running(_SET_TO_ZERO)
 
 
 def is_later_in_a_chain() -> bool:

@@ -1,5 +1,6 @@
 """Every trick against XLA's optimizer. Each has a test that fails without it."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,9 +11,10 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks
 
 
-def token_of(x: ArrayLike) -> jax.Array:
-    """A boolean that cannot be known before `x` is, to give to `depend_on`."""
-    return jnp.isnan(x)
+def token_of(x: ArrayLike, *others: jax.Array) -> jax.Array:
+    """A boolean that cannot be known before these are, to give to `depend_on`."""
+    tokens = (jnp.any(other == 1) for other in others)
+    return functools.reduce(jnp.logical_or, tokens, jnp.isnan(x))
 
 
 def depend_on(token: ArrayLike, ids: jax.Array) -> jax.Array:
@@ -36,6 +38,16 @@ def compute_once(x: jax.Array, other: jax.Array) -> jax.Array:
 def compute_ids_once(ids: jax.Array, other: jax.Array) -> jax.Array:
     """`compute_once` for ids. `other` is any id, or -1."""
     return lax.div(ids, jnp.where(other < -1, other, 1))
+
+
+def rows_or_minus_zero(touched: jax.Array, step: jax.Array) -> jax.Array:
+    """Adding minus zero changes no bit of any weight; plus zero would change -0.0.
+
+    If no row can be touched, XLA sees through this select, and leaves the table alone.
+    It does not see through the broadcast inside `jnp.where`.
+    """
+    mask = jnp.broadcast_to(_arrays.over_rows(touched, step), step.shape)
+    return lax.select(mask, step, jnp.full_like(step, -0.0))
 
 
 def scratch(shapes: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:

@@ -1,7 +1,7 @@
 """The few operations that touch a table or group ids. All others are built on them."""
 
 from jaxopt_pd._kernels.chunks import in_chunks, in_whole_chunks, is_worth_chunks
-from jaxopt_pd._kernels.pooling import pool, pool_from, pool_p
+from jaxopt_pd._kernels.pooling import pool, pool_at_once, pool_from, pool_p
 from jaxopt_pd._kernels.repeats import (
     Repeats,
     compact,
@@ -29,6 +29,7 @@ __all__ = [
     "max_by",
     "merge_pooled",
     "pool",
+    "pool_at_once",
     "pool_from",
     "pool_p",
     "put",

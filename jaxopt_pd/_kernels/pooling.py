@@ -77,7 +77,7 @@ def _reader(table: jax.Array, fill: float | None, casts: tuple[DTypeLike, ...]) 
     return read
 
 
-def _at_once(
+def pool_at_once(
     table: jax.Array,
     ids: jax.Array,
     weights: jax.Array | None = None,
@@ -104,7 +104,9 @@ def _compiled(*operands: jax.Array, **options: Unpack[_Options]) -> jax.Array:
 def _result_type(
     *types: jax.core.ShapedArray, **options: Unpack[_Options]
 ) -> jax.core.AbstractValue:
-    return jax.make_jaxpr(functools.partial(_at_once, **options))(*types).out_avals[0]
+    return jax.make_jaxpr(functools.partial(pool_at_once, **options))(*types).out_avals[
+        0
+    ]
 
 
 def _batch(
@@ -113,7 +115,7 @@ def _batch(
     **options: Unpack[_Options],
 ) -> tuple[jax.Array, int]:
     if axes[0] is not None:  # A stack of tables.
-        each = functools.partial(_at_once, **options)
+        each = functools.partial(pool_at_once, **options)
         return jax.vmap(each, tuple(axes))(*operands), 0
     leading = jax.vmap(lambda *xs: xs, tuple(axes[1:]))(*operands[1:])
     return pool_p.bind(operands[0], *leading, **options), 0
@@ -128,7 +130,7 @@ def _jvp(
     if not isinstance(tangents[0], ad.Zero):
         fill = None if options["fill"] is None else 0.0
         linear = _Options(fill=fill, casts=options["casts"])
-        terms.append(_at_once(tangents[0], ids, *weights, **linear))
+        terms.append(pool_at_once(tangents[0], ids, *weights, **linear))
     if weights and not isinstance(tangents[2], ad.Zero):
         terms.append(pool_p.bind(table, ids, tangents[2], **options))
     return pool_p.bind(*primals, **options), functools.reduce(jnp.add, terms)
@@ -153,7 +155,7 @@ def _transpose_by_weights(
 
 pool_p.def_impl(_compiled)
 pool_p.def_abstract_eval(_result_type)
-mlir.register_lowering(pool_p, mlir.lower_fun(_at_once, multiple_results=False))
+mlir.register_lowering(pool_p, mlir.lower_fun(pool_at_once, multiple_results=False))
 mlir.register_lowering(pool_p, mlir.lower_fun(_on_a_cpu, multiple_results=False), "cpu")
 batching.primitive_batchers[pool_p] = _batch
 ad.primitive_jvps[pool_p] = _jvp

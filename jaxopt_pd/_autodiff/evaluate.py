@@ -14,7 +14,7 @@ from jaxopt_pd import _arrays, _borrowed, _checks, _kernels
 from jaxopt_pd._autodiff import jaxprs
 from jaxopt_pd._autodiff.calls import Call
 from jaxopt_pd._autodiff.jaxprs import Path
-from jaxopt_pd._autodiff.reads import Bag, Lookup, Product, Record
+from jaxopt_pd._autodiff.reads import Bag, Folded, Lookup, Product, Record
 from jaxopt_pd._autodiff.survey import Use
 from jaxopt_pd._autodiff.views import Gathered, View
 
@@ -45,13 +45,12 @@ def run(
     env.update(zip(jaxpr.invars, inputs, strict=True))
     records: dict[Path, Record] = {}
 
-    def values_of(atoms: Sequence[jaxprs.Atom]) -> list[Value]:
-        return [a.val if isinstance(a, core.Literal) else env[a] for a in atoms]
-
     for index, eqn in enumerate(jaxpr.eqns):
-        operands, path = values_of(eqn.invars), (*at, index)
+        operands, path = jaxprs.values_of(eqn.invars, env), (*at, index)
         view = next((x for x in operands if isinstance(x, View | Gathered)), None)
-        with eqn.ctx.manager:
+        with jaxprs.as_traced(eqn):
+            if path in uses:
+                _show_to_checkify(eqn, operands)
             if view is None:
                 results = _bind(eqn, operands)
             elif path in taps:
@@ -64,7 +63,7 @@ def run(
             elif isinstance(view, Gathered):
                 results = [view.follow(eqn, operands)]
             elif eqn.primitive.name in _borrowed.RELABELS:
-                results = [dataclasses.replace(view, array=_bind(eqn, [view.array])[0])]
+                results = [_relabel(eqn, view)]
             else:
                 followed = view.follow(eqn)
                 results = [followed] if followed else _bind(eqn, operands)
@@ -72,11 +71,22 @@ def run(
             back = functools.partial(_arrays.on_mesh_of, taps[path])
             records[path] = jax.tree.map(back, records[path])
         env.update(zip(eqn.outvars, results, strict=True))
-    return values_of(jaxpr.outvars), records
+    return jaxprs.values_of(jaxpr.outvars, env), records
 
 
 def _bind(eqn: core.JaxprEqn, operands: Sequence[Value]) -> list[Value]:
     return jaxprs.bind(eqn, [x.whole() if isinstance(x, View) else x for x in operands])
+
+
+def _relabel(eqn: core.JaxprEqn, view: View) -> View:
+    array, copy = jax.tree.map(lambda x: _bind(eqn, [x])[0], (view.array, view.copy))
+    return dataclasses.replace(view, array=array, copy=copy)
+
+
+def _show_to_checkify(eqn: core.JaxprEqn, operands: Sequence[Value]) -> None:
+    """We clip the ids that it would check. So the model's own lookup stays, unused."""
+    if eqn.primitive.name in ("gather", "dynamic_slice") and _checks.is_tracing():
+        jaxprs.bind(eqn, [operands[0].array, *operands[1:]])
 
 
 def _read(
@@ -108,6 +118,9 @@ def _look_up(
         starts, weights = rest[0], None
     else:
         starts, weights = jnp.asarray(rest or eqn.params["start_indices"]), None
+    if isinstance(read, Folded):
+        result = jaxprs.bind(eqn, [view.cast(view.copy), *rest])[0]
+        return result, read.record(_checks.ids(starts))
     tap = _arrays.on_mesh_of(view.array, tap)
     if isinstance(read, Bag):
         return read.pool(view, starts, weights, tap)

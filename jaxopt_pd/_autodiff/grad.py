@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks, _xla
+from jaxopt_pd import _checks
+from jaxopt_pd._autodiff import advice
+from jaxopt_pd._autodiff.program import Program
 from jaxopt_pd._autodiff.reads import Lookup
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd._rows import entries, sparse_rows
@@ -45,23 +45,22 @@ def value_and_grad(
         loss = TappedLoss(
             lambda leaves: fun(tree.unflatten(leaves), *args, **kwargs), leaves, has_aux
         )
-        asked = (
-            [None] * len(leaves)
-            if tables is None
-            else _checks.choice("tables", tables, params)
-        )
-        is_table = [
-            _is_table(loss, i, jax.tree_util.keystr(path), leaf, asked[i])
-            for i, (path, leaf) in enumerate(named)
-        ]
-        if any(is_table):
+        names = [jax.tree_util.keystr(path) for path, _ in named]
+        if tables is None:
+            is_table = _found_tables(loss.program, names)
+        else:
+            is_table = _checks.choice("tables", tables, params)
+        chosen = [i for i, flag in enumerate(is_table) if flag]
+        loss.program = loss.program.hoisted(chosen)
+        for i in chosen:
+            _check_table(loss.program, i, names[i])
+        if chosen:
             refuse_wide_integers((args, kwargs))
-        value, aux, gradients = loss.differentiate(is_table)
-        token = _xla.token_of(value)
+        value, aux, gradients, token = loss.differentiate(is_table)
         indexes: dict[Hashable, Index] = collections.defaultdict(Index)
 
         def as_rows(i: int) -> SparseRows:
-            listed = tuple(use.listed_ids for use in loss.uses[i] if use.read)
+            listed = tuple(tap.listed_ids for tap in gradients[i])
             found = as_parts(gradients[i], leaves[i])
             return sparse_rows.from_parts(found, len(leaves[i]), token, indexes[listed])
 
@@ -86,8 +85,9 @@ def grad(
         fun: A function that `jax.jit` could trace, and that returns a scalar.
         has_aux: Whether `fun` returns `(loss, aux)`.
         tables: A tree of booleans, or a function of the params that gives one, to
-            choose the sparse leaves. Reading a chosen leaf whole is then an error.
-            Without it such a leaf is dense, with a warning if it is large.
+            choose the sparse leaves. A chosen leaf may be looked up after a function of
+            its rows, as in `(2 * table)[ids]`, and reading it whole is an error.
+            Without `tables` such a leaf is dense, with a warning if it is large.
 
     Returns:
         A function with the arguments of `fun` that gives `grads`, or `(grads, aux)`.
@@ -108,21 +108,22 @@ def grad(
     return wrapped
 
 
-def _is_table(
-    loss: TappedLoss, index: int, name: str, leaf: ArrayLike, asked: bool | None
-) -> bool:
-    whole = loss.whole_reads(index)
-    if asked is None:
-        if whole:
-            loss.warn_if_large(index, name)
-        return bool(loss.lookups(index)) and not whole
-    if asked and (whole or not jnp.ndim(leaf)):
+def _found_tables(program: Program, names: list[str]) -> list[bool]:
+    found = program.looked_up_alone(range(len(names)))
+    for i, name in enumerate(names):
+        if i not in found:
+            advice.warn_if_dense(program, i, name, can_choose=True)
+    return [i in found for i in range(len(names))]
+
+
+def _check_table(program: Program, leaf: int, name: str) -> None:
+    if program.whole_reads(leaf) or not program.shape(leaf):
+        cause = advice.obstacle(program, leaf) or "it is a scalar"
         raise ValueError(
-            f"tables chooses params{name}, but fun reads all of it"
-            f" ({whole or 'it is a scalar'}). Apply that use to the rows that were"
-            " looked up, or leave the leaf out of tables."
+            f"tables chooses params{name}, but fun reads all of it ({cause}). Apply"
+            " that use to the rows that were looked up, or leave it out of tables."
         )
-    return asked
+    advice.warn_if_stacked(program, leaf, name)
 
 
 def refuse_wide_integers(arguments: object) -> None:

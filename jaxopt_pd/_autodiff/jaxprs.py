@@ -1,15 +1,16 @@
 """The structure of a jaxpr: its calls, loops and branches, and its equal values."""
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
-from jax.typing import ArrayLike
+from jax.extend import core, source_info_util
 
-from jaxopt_pd import _borrowed
+from jaxopt_pd import _arrays, _borrowed
 
 # The position of an equation: its index, and that of the body, at each level.
 Path = tuple[int, ...]
@@ -33,7 +34,53 @@ def name_of(eqn: core.JaxprEqn) -> str:
     return _borrowed.operation(eqn)[0]
 
 
-def bind(eqn: core.JaxprEqn, operands: Sequence[ArrayLike]) -> list[jax.Array]:
+def describe(eqn: core.JaxprEqn) -> str:
+    """The operation, as a message names it."""
+    name, params = _borrowed.operation(eqn)
+    own = params.get("name")
+    return f"{name} {own}" if isinstance(own, str) else name
+
+
+def has_plain_arrays(eqn: core.JaxprEqn) -> bool:
+    """Whether it has results, and takes and gives nothing but arrays of numbers."""
+    return bool(eqn.outvars) and all(
+        isinstance(x.aval, jax.core.ShapedArray) and isinstance(x.aval.dtype, np.dtype)
+        for x in (*eqn.invars, *eqn.outvars)
+    )
+
+
+def operand_shapes(eqn: core.JaxprEqn) -> list[tuple[int, ...]]:
+    return [type_of(atom).shape for atom in eqn.invars]
+
+
+def values_of(atoms: Sequence[Atom], env: Mapping[core.Var, Any]) -> list[Any]:
+    return [a.val if isinstance(a, core.Literal) else env[a] for a in atoms]
+
+
+def needed_equations(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+    needed, kept = {v for v in jaxpr.outvars if isinstance(v, core.Var)}, []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or needed.intersection(eqn.outvars):
+            needed.update(v for v in eqn.invars if isinstance(v, core.Var))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+@contextlib.contextmanager
+def as_traced(eqn: core.JaxprEqn) -> Iterator[None]:
+    """The settings of `eqn`, and its place in the source, for errors and profiles."""
+    source = eqn.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with (
+        eqn.ctx.manager,
+        source_info_util.user_context(source.traceback, name_stack=names),
+    ):
+        yield
+
+
+def bind(eqn: core.JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    if eqn.primitive.name == "pvary":  # Our operand may vary already.
+        return [_arrays.vary(operands[0], frozenset(eqn.params["axes"]))]
     result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -112,3 +159,33 @@ def _is_hashable(key: object) -> bool:
     except TypeError:  # JAX asks for hashable parameters, but does not insist.
         return False
     return True
+
+
+class ByStructure:
+    """A jaxpr as the key of a cache. Those that it calls are told apart by identity."""
+
+    def __init__(self, jaxpr: core.Jaxpr) -> None:
+        self.jaxpr = jaxpr
+        numbers: dict[core.Var, int] = {}
+
+        def keys(atoms: Sequence[Atom]) -> Hashable:
+            return tuple(
+                (a.aval, np.asarray(a.val).tobytes())
+                if isinstance(a, core.Literal)
+                else (a.aval, numbers.setdefault(a, len(numbers)))
+                for a in atoms
+            )
+
+        head = keys(jaxpr.constvars), keys(jaxpr.invars)
+        body = (
+            (e.primitive, *e.params.items(), keys(e.invars), keys(e.outvars))
+            for e in jaxpr.eqns
+        )
+        key = *head, *body, keys(jaxpr.outvars)
+        self._key = key if _is_hashable(key) else object()
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByStructure) and self._key == other._key

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxopt_pd import _arrays, _checks, _kernels
@@ -74,14 +75,14 @@ class Lookup:
     ) -> tuple[jax.Array, Record]:
         """The gather's result."""
         starts = _checks.ids(starts)
-        record = self._record(starts)
+        record = self.record(starts)
         rows = (view.fetch or _kernels.take)(view.array, record["read_ids"]) + tap
         if self.mode == _Mode.FILL_OR_DROP:
-            fill = jnp.asarray(self.fill, rows.dtype)
+            fill = np.asarray(self.fill, rows.dtype)
             rows = _arrays.where_rows(record["ids"] >= 0, rows, fill)
         return view.cast(self._cut(rows, starts)), record
 
-    def _record(self, starts: jax.Array) -> Record:
+    def record(self, starts: jax.Array) -> Record:
         axes = self.dimensions.start_index_map
         inside = jnp.ones(self.ids_shape, bool)
         for column, axis in enumerate(axes):
@@ -107,6 +108,15 @@ class Lookup:
         starts = starts.at[..., dimensions.start_index_map.index(0)].set(position)
         rows = rows.reshape(count, *self.table.shape[1:])
         return lax.gather(rows, starts, dimensions, self.sizes, mode=_Mode.CLIP)
+
+
+@dataclasses.dataclass(frozen=True)
+class Folded(Lookup):
+    """A lookup that JAX differentiates itself. It leaves a record, and needs no tap."""
+
+    @property
+    def tap(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((0,), self.table.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,7 +194,7 @@ class Bag(Lookup):
         self, view: View, starts: jax.Array, weights: jax.Array | None, tap: jax.Array
     ) -> tuple[jax.Array, Record]:
         """The sums, in at least float32."""
-        record = self._record(_checks.ids(starts))
+        record = self.record(_checks.ids(starts))
         fill = self.fill if self.mode == _Mode.FILL_OR_DROP else None
 
         def bags_last(x: jax.Array) -> jax.Array:

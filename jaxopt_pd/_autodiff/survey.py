@@ -127,7 +127,7 @@ class _Survey:
             if name == "gather" and isinstance(read, Lookup) and read.may_be_pooled:
                 return Gathered(view, _stand_in(eqn.invars[1]), path)
         else:
-            self.note_whole(operands, name)
+            self.note_whole(operands, jaxprs.describe(eqn))
         return None
 
     def note_bags(

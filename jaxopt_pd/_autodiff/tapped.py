@@ -1,22 +1,20 @@
 """A loss, traced once and differentiated by taps in place of chosen leaves."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _borrowed, _checks
-from jaxopt_pd._autodiff import evaluate
-from jaxopt_pd._autodiff.reads import Lookup, Product, Record
-from jaxopt_pd._autodiff.survey import Use, survey
+from jaxopt_pd import _arrays, _borrowed, _checks, _xla
+from jaxopt_pd._autodiff import dataflow, evaluate, folding
+from jaxopt_pd._autodiff.program import Program
+from jaxopt_pd._autodiff.reads import Folded, Lookup, Product, Record
+from jaxopt_pd._autodiff.survey import Use
 from jaxopt_pd._autodiff.views import Fetch, View
 from jaxopt_pd._types import TreeDef
-
-# From this many numbers up, a dense gradient is worth a warning.
-_LARGE = 2**18
 
 
 class Tap(NamedTuple):
@@ -25,10 +23,25 @@ class Tap(NamedTuple):
     read: Lookup | Product
     gradient: jax.Array
     record: Record
+    listed_ids: Hashable  # Equal for taps that are sure to list the same ids.
+
+
+class Derivative(NamedTuple):
+    """A loss, with its aux and its gradients.
+
+    Attributes:
+        gradients: For each leaf an array or, if it was tapped, a list of taps.
+        token: Cannot be known until the tapped leaves have been read.
+    """
+
+    value: jax.Array
+    aux: object
+    gradients: list[Any]
+    token: jax.Array
 
 
 class TappedLoss:
-    """Traces `fun(leaves)`, tells how it uses each leaf, and differentiates it."""
+    """Traces `fun(leaves)`, and differentiates `program`, or an equal one put there."""
 
     _aux_tree: TreeDef
     _aux: list[object]  # The leaves of aux, with None for those that are computed.
@@ -60,9 +73,7 @@ class TappedLoss:
             self._leaves = [_arrays.vary(leaf, data_axes) for leaf in self._leaves]
             self._trace()
 
-        self.uses: list[list[Use]] = [[] for _ in leaves]
-        for use in survey(self._traced):
-            self.uses[use.leaf].append(use)
+        self.program = Program(self._traced)
 
     def _trace(self) -> None:
         def flat(leaves: list[jax.Array]) -> list[object]:
@@ -84,29 +95,6 @@ class TappedLoss:
 
         self._traced = jax.make_jaxpr(flat)(self._leaves)
 
-    def lookups(self, leaf: int) -> list[Use]:
-        """The lookups of a leaf. Indexing by constants alone does not make a table."""
-        found = [use for use in self.uses[leaf] if isinstance(use.read, Lookup)]
-        constant = [
-            use.read.is_constant for use in found if isinstance(use.read, Lookup)
-        ]
-        return [] if all(constant) else found
-
-    def whole_reads(self, leaf: int, *, allow_frozen: bool = True) -> str:
-        """Names the operations, other than lookups, that read a leaf."""
-        names = {u.operation for u in self.uses[leaf] if not isinstance(u.read, Lookup)}
-        return ", ".join(sorted(names - {"stop_gradient"} if allow_frozen else names))
-
-    def warn_if_large(self, leaf: int, name: str) -> None:
-        """For a leaf that gets a dense gradient although it is looked up."""
-        shape = self._leaves[leaf].shape
-        if self.lookups(leaf) and math.prod(shape) >= _LARGE:
-            _checks.warn(
-                f"params{name}, of shape {shape}, is looked up but also read whole by"
-                f" {self.whole_reads(leaf)}, so its gradient is dense and a step costs"
-                " the whole table. Apply that use to the rows that were looked up."
-            )
-
     def _zero_tap(self, use: Use) -> jax.Array:
         assert use.read is not None
         zero = jnp.zeros(use.loops + use.read.tap.shape, use.read.tap.dtype)
@@ -114,38 +102,72 @@ class TappedLoss:
 
     def differentiate(
         self, tapped: Sequence[bool], fetch: Mapping[int, Fetch] | None = None
-    ) -> tuple[jax.Array, object, list[Any]]:
-        """The loss, its aux, and for each leaf an array or, if tapped, a list of taps.
-
-        `fetch` replaces the function that reads the rows of some leaves.
-        """
+    ) -> Derivative:
+        """`fetch` replaces the function that reads the rows of some leaves."""
+        program, fetch = self.program, fetch or {}
         chosen = [i for i, flag in enumerate(tapped) if flag]
-        uses = {u.path: u for i in chosen for u in self.uses[i] if u.read}
-        views = {i: View(i, self._leaves[i]) for i in chosen}
-        for i, function in (fetch or {}).items():
-            views[i] = View(i, self._leaves[i], fetch=function)
-        dense = {i: x for i, x in enumerate(self._leaves) if i not in views}
-        zeros = {path: self._zero_tap(use) for path, use in uses.items()}
-
+        reads = {i: folding.fold_if_cheaper(program.uses[i]) for i in chosen}
+        uses = {use.path: use for i in chosen for use in reads[i]}
         located = uses | {u.gather_path: u for u in uses.values() if u.gather_path}
+        views = {i: View(i, self._leaves[i], fetch=fetch.get(i)) for i in chosen}
+        dense = {i: x for i, x in enumerate(self._leaves) if i not in views}
+        for use in uses.values():
+            if isinstance(use.read, Folded):
+                copy = dense.get(use.leaf)
+                copy = views[use.leaf].every_row() if copy is None else copy
+                dense[use.leaf] = _arrays.vary(copy, use.axes)
 
         def tapped_loss(
             dense: dict[int, jax.Array], taps: evaluate.Taps
         ) -> tuple[jax.Array, evaluate.Outcome]:
-            inputs = [views.get(i) or dense[i] for i in range(len(self._leaves))]
-            outputs, records = evaluate.run(self._traced, inputs, located, taps)
+            inputs = [
+                dataclasses.replace(views[i], copy=dense.get(i)) if flag else dense[i]
+                for i, flag in enumerate(tapped)
+            ]
+            outputs, records = evaluate.run(program.traced, inputs, located, taps)
             # If the loss was averaged over devices, this keeps each device's gradient
             # at the scale that pmean expects.
             return _arrays.vary(outputs[0], self._axes), (outputs, records)
 
+        zeros = {path: self._zero_tap(use) for path, use in uses.items()}
         gradient = jax.grad(tapped_loss, argnums=(0, 1), has_aux=True)
         (by_leaf, by_tap), ((loss, *computed), records) = gradient(dense, zeros)
-        by_leaf |= {i: [] for i in chosen}
-        for path, use in uses.items():
-            assert use.read is not None
-            by_leaf[use.leaf].append(Tap(use.read, by_tap[path], records[path]))
+
+        reached = dataflow.reached_by_gradient(program.traced) if chosen else set()
+        gradients: list[Any] = [by_leaf.get(i) for i in range(len(tapped))]
+        for i in chosen:
+            taps = []
+            for use in reads[i]:
+                assert use.read is not None
+                record = records[use.path]
+                if isinstance(use.read, Lookup) and use.path not in reached:
+                    if i not in fetch:  # Rows that are fetched must be stored as read.
+                        continue
+                    record = record | {"ids": jnp.full_like(record["ids"], -1)}
+                taps.append(Tap(use.read, by_tap[use.path], record, use.listed_ids))
+            gradients[i] = _with_folds_joined(taps, gradients[i])
 
         remaining = iter(computed)
         aux = [next(remaining) if x is None else x for x in self._aux]
-        gradients = [by_leaf[i] for i in range(len(self._leaves))]
-        return jnp.asarray(loss), self._aux_tree.unflatten(aux), gradients
+        every = (use for i in chosen for use in program.uses[i])
+        loss_needs_all = all(use.read and use.path in reached for use in every)
+        token = _token(jnp.asarray(loss), [] if loss_needs_all else computed)
+        aux = self._aux_tree.unflatten(aux)
+        return Derivative(jnp.asarray(loss), aux, gradients, token)
+
+
+def _with_folds_joined(taps: list[Tap], gradient: jax.Array | None) -> list[Tap]:
+    """The folded lookups of a leaf become one lookup, of every row that they touch."""
+    records = [tap.record for tap in taps if isinstance(tap.read, Folded)]
+    if gradient is None or not records:
+        return taps
+    read, record = folding.as_one_lookup(gradient, records)
+    others = [tap for tap in taps if not isinstance(tap.read, Folded)]
+    return [*others, Tap(read, gradient, record, object())]
+
+
+def _token(loss: jax.Array, aux: Sequence[jax.Array]) -> jax.Array:
+    """Rows that are read for `aux` alone must be read before any is written, too."""
+    numbers = [x for x in aux if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
+    alike = [x for x in numbers if _arrays.axes_of(x) <= _arrays.axes_of(loss)]
+    return _xla.token_of(loss, *alike)

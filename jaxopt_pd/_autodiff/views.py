@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_pd import _borrowed
+from jaxopt_pd import _arrays, _borrowed
 from jaxopt_pd._autodiff import jaxprs
 from jaxopt_pd._autodiff.jaxprs import type_of
 
@@ -21,7 +21,7 @@ Fetch = jax.tree_util.Partial  # From the stored table and some ids, to their ro
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["array", "fetch"],
+    data_fields=["array", "fetch", "copy"],
     meta_fields=["leaf", "casts", "transposed"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class View:
     """A leaf, with the casts and the transpose that it has been through.
 
     They wait until the leaf is read, so that only the rows read are cast. `fetch`, if
-    given, reads the rows.
+    given, reads the rows. `copy`, if given, is the leaf as JAX differentiates it.
     """
 
     leaf: int
@@ -37,6 +37,14 @@ class View:
     casts: tuple[DTypeLike, ...] = ()
     transposed: bool = False
     fetch: Fetch | None = None
+    copy: jax.Array | None = None
+
+    @staticmethod
+    def keeps_rows(eqn: core.JaxprEqn) -> bool:
+        """Whether `eqn` only casts or places a view."""
+        if eqn.primitive.name == "convert_element_type":
+            return jnp.issubdtype(eqn.params["new_dtype"], jnp.floating)
+        return eqn.primitive.name in _borrowed.RELABELS
 
     def cast(self, x: jax.Array) -> jax.Array:
         return functools.reduce(jnp.astype, self.casts, x)
@@ -44,13 +52,18 @@ class View:
     def whole(self) -> jax.Array:
         return self.cast(self.array.T if self.transposed else self.array)
 
+    def every_row(self) -> jax.Array:
+        """The leaf as lookups would read it."""
+        if self.fetch is None:
+            return self.array
+        return self.fetch(self.array, _arrays.positions(len(self.array)))
+
     def follow(self, eqn: core.JaxprEqn) -> "View | None":
         """The view that `eqn` makes of this one, if that is all that it does."""
         name = eqn.primitive.name
-        if name == "convert_element_type":
-            dtype = eqn.params["new_dtype"]
-            if jnp.issubdtype(dtype, jnp.floating):
-                return dataclasses.replace(self, casts=(*self.casts, dtype))
+        if name == "convert_element_type" and self.keeps_rows(eqn):
+            casts = *self.casts, eqn.params["new_dtype"]
+            return dataclasses.replace(self, casts=casts)
         if name == "transpose" and tuple(eqn.params["permutation"]) == (1, 0):
             return dataclasses.replace(self, transposed=not self.transposed)
         return self if name in _borrowed.RELABELS and not self.transposed else None

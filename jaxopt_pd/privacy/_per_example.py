@@ -12,8 +12,10 @@ from jax.tree_util import Partial, keystr
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _xla
+from jaxopt_pd._autodiff import advice
 from jaxopt_pd._autodiff.grad import as_parts, refuse_wide_integers
-from jaxopt_pd._autodiff.reads import Lookup, Product
+from jaxopt_pd._autodiff.program import Program
+from jaxopt_pd._autodiff.reads import Product
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd._rows import entries
 from jaxopt_pd._rows.parts import Add, Bags
@@ -77,11 +79,12 @@ def per_example_grad(
             loss = TappedLoss(
                 lambda xs: fun(tree.unflatten(xs), *args, **kwargs), leaves, has_aux
             )
+            loss.program = loss.program.hoisted_where_it_helps(range(len(leaves)))
             forms = [
-                _choose_form(loss, i, keystr(path), leaves[i], i in deferred)
+                _choose_form(loss.program, i, keystr(path), leaves[i], i in deferred)
                 for i, (path, _) in enumerate(named)
             ]
-            value, aux, found = loss.differentiate(
+            _, aux, found, token = loss.differentiate(
                 [f is not None for f in forms], fetch
             )
 
@@ -93,7 +96,7 @@ def per_example_grad(
                     parts = _parts(found[i], leaves[i], real, as_read=i in deferred)
                     draws = due = None
                     if i in deferred:  # No row is written before the loss has read it.
-                        draws = _xla.depend_on(_xla.token_of(value), deferred[i].draws)
+                        draws = _xla.depend_on(token, deferred[i].draws)
                         due = _due(found[i], deferred[i], parts)
                     found[i] = ExampleRows(parts, len(leaves[i]), draws, due, is_masked)
                 elif form is ExampleFactors:
@@ -125,30 +128,30 @@ def _check_batch(batch: object, mask: ArrayLike | None) -> None:
 
 
 def _choose_form(
-    loss: TappedLoss, index: int, name: str, leaf: jax.Array, is_deferred: bool
+    program: Program, index: int, name: str, leaf: jax.Array, is_deferred: bool
 ) -> type[ExampleRows | ExampleFactors] | None:
-    if is_deferred:
-        if whole := loss.whole_reads(index, allow_frozen=False):
-            raise ValueError(
-                f"params{name} is deferred, but fun also reads all of it ({whole}), and"
-                " would see rows before their noise is paid. Leave it out of the tables"
-                " given to privacy.defer."
-            )
-        return ExampleRows
-    uses = [use for use in loss.uses[index] if use.operation != "stop_gradient"]
-    if leaf.ndim and all(isinstance(use.read, Lookup) for use in uses):
+    if is_deferred and program.whole_reads(index, allow_frozen=False):
+        whole = advice.obstacle(program, index, allow_frozen=False)
+        raise ValueError(
+            f"params{name} is deferred, but fun also reads all of it ({whole}), and"
+            " would see rows before their noise is paid. Leave it out of the tables"
+            " given to privacy.defer."
+        )
+    uses = [use for use in program.uses[index] if use.operation != "stop_gradient"]
+    if leaf.ndim and not program.whole_reads(index):
+        advice.warn_if_stacked(program, index, name)
         return ExampleRows
     if leaf.ndim == 2 and all(use.read for use in uses):
         terms = sum(math.prod(use.loops) * use.read.terms for use in uses if use.read)
         if terms * sum(leaf.shape) < leaf.size:
             return ExampleFactors
-    loss.warn_if_large(index, name)
+    advice.warn_if_dense(program, index, name, can_choose=False)
     return None
 
 
 def _factors(taps: list[Tap], shape: tuple[int, ...]) -> list[jax.Array]:
     sides: tuple[list[jax.Array], list[jax.Array]] = [], []
-    for read, gradient, record in taps:
+    for read, gradient, record, _ in taps:
         if not isinstance(read, Product):  # A lookup is a product with one-hot inputs.
             ids, values = read.as_part(gradient, record).entries()
             pair = jax.nn.one_hot(ids, shape[0], dtype=values.dtype), values

@@ -1,0 +1,64 @@
+"""Telling why a large table costs more than the rows that were read, and the fix."""
+
+import math
+
+from jaxopt_pd import _checks
+from jaxopt_pd._autodiff.program import Program
+
+# From this many numbers up, a pass over a leaf is worth a warning.
+_LARGE = 2**18
+# A row that is so many times what a lookup reads of it is a table of its own.
+_STACKED = 256
+
+
+def obstacle(program: Program, leaf: int, *, allow_frozen: bool = True) -> str:
+    """Names what reads all of a leaf, and what stands between it and a lookup."""
+    whole = program.whole_reads(leaf, allow_frozen=allow_frozen)
+    route = max((r.operations for r in program.routes[leaf]), key=len, default=())
+    route = [name for name in route if name not in whole]
+    return ", ".join(whole) + (f", and then {', '.join(route)}" if route else "")
+
+
+def warn_if_stacked(program: Program, leaf: int, name: str) -> bool:
+    """Whatever the form of the gradient, it has whole rows of the leading axis."""
+    shape = program.shape(leaf)
+    if math.prod(shape) < _LARGE:
+        return False
+    row_size = math.prod(shape[1:])
+    least = min((route.slice_size for route in program.routes[leaf]), default=row_size)
+    if least * _STACKED > row_size:
+        return False
+    _checks.warn(
+        f"params{name}, of shape {shape}, has rows of {row_size} numbers, of which a"
+        f" lookup ({obstacle(program, leaf) or 'gather'}) reads {least}. A gradient"
+        " holds whole rows, so a step costs the whole table. Store it with one row for"
+        f" each id, in shape {(math.prod(shape) // least, least)}, and read stacked"
+        " tables as table[field * rows_per_field + ids]. Or give each its own leaf."
+    )
+    return True
+
+
+def warn_if_dense(program: Program, leaf: int, name: str, *, can_choose: bool) -> None:
+    """For a leaf with a dense gradient. With `can_choose`, `tables=` is an option."""
+    shape = program.shape(leaf)
+    if math.prod(shape) < _LARGE or warn_if_stacked(program, leaf, name):
+        return
+    choose = "Choose it with tables=, and its gradient will be sparse."
+    if not program.uses[leaf]:
+        cause, fix = "is not read by fun", choose
+    elif can_choose and leaf in program.hoisted([leaf]).looked_up_alone([leaf]):
+        cause, fix = (
+            f"is looked up after {obstacle(program, leaf, allow_frozen=False)}",
+            choose,
+        )
+    elif not program.routes[leaf]:
+        return
+    elif not program.whole_reads(leaf):
+        cause, fix = "is looked up with no gradient", choose
+    else:
+        cause = f"feeds a lookup, but is read whole by {obstacle(program, leaf)}"
+        fix = "Look its rows up first, and apply that use to them."
+    _checks.warn(
+        f"params{name}, of shape {shape}, {cause}, so its gradient is dense and a step"
+        f" may cost the whole table. {fix}"
+    )

@@ -1,0 +1,57 @@
+"""Leaving a leaf's lookups to JAX, where a row for each id would cost far more.
+
+A lookup may read a few numbers of a long row, or a loop may read a small table many
+times. The gradient is then formed whole, and lists each touched row once.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_pd import _arrays, _kernels
+from jaxopt_pd._autodiff.reads import Folded, Lookup, Record
+from jaxopt_pd._autodiff.survey import Use
+
+# Fewer numbers than this are cheap in any form.
+_SMALL = 2**16
+
+
+def fold_if_cheaper(uses: Sequence[Use]) -> list[Use]:
+    """The reads among the uses of one leaf."""
+    plain = [(math.prod(u.loops), u.read) for u in uses if type(u.read) is Lookup]
+    table = taps = slices = slices_at_once = passes = 0
+    for turns, read in plain:
+        table = math.prod(read.table.shape)
+        taps += turns * math.prod(read.tap.shape)
+        slices += turns * read.terms * math.prod(read.sizes)
+        slices_at_once += read.terms * math.prod(read.sizes)
+        passes = max(passes, turns)
+    saves_memory = taps > max(2 * (table + slices_at_once), _SMALL)
+    # In a loop, JAX passes over the table at every turn.
+    is_worth_it = saves_memory and (taps >= table * passes or taps > 16 * slices)
+    return [
+        use._replace(read=Folded(**vars(use.read)))
+        if is_worth_it and type(use.read) is Lookup
+        else use
+        for use in uses
+        if use.read
+    ]
+
+
+def as_one_lookup(
+    gradient: jax.Array, records: Sequence[Record]
+) -> tuple[Lookup, Record]:
+    """A lookup of each row in turn, with padding for those that no record has."""
+    shape = gradient.shape
+    dimensions = lax.GatherDimensionNumbers(tuple(range(1, len(shape))), (0,), (0,))
+    table = jax.ShapeDtypeStruct(shape, gradient.dtype)
+
+    def listed(*each: jax.Array) -> jax.Array:
+        ids = _arrays.concatenate([_arrays.replicated(x).ravel() for x in each])
+        return _kernels.put(jnp.full(shape[0], -1, jnp.int32), ids, ids)
+
+    record = jax.tree.map(listed, *records)
+    return Lookup(table, shape[:1], dimensions, (1, *shape[1:])), record

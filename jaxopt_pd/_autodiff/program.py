@@ -1,0 +1,71 @@
+"""A traced function, and what is known of how it uses each input."""
+
+import functools
+from collections.abc import Collection, Iterable
+
+from jax.extend import core
+
+from jaxopt_pd._autodiff import jaxprs, routes
+from jaxopt_pd._autodiff.hoist import hoist_lookups
+from jaxopt_pd._autodiff.reads import Lookup
+from jaxopt_pd._autodiff.survey import Use, survey
+
+
+class Program:
+    def __init__(self, traced: core.ClosedJaxpr) -> None:
+        self.traced = traced
+        self.uses: list[list[Use]] = [[] for _ in traced.in_avals]
+        for use in survey(traced):
+            self.uses[use.leaf].append(use)
+
+    @functools.cached_property
+    def routes(self) -> list[list[routes.Route]]:
+        return routes.routes(self.traced)
+
+    @functools.cached_property
+    def _may_be_hoisted(self) -> set[int]:
+        def is_in_the_way(use: Use) -> bool:
+            return not isinstance(use.read, Lookup)
+
+        found = enumerate(routes.routes(self.traced, loose=True))
+        return {
+            leaf
+            for leaf, each in found
+            if each and self.shape(leaf) and any(map(is_in_the_way, self.uses[leaf]))
+        }
+
+    def shape(self, leaf: int) -> tuple[int, ...]:
+        return jaxprs.type_of(self.traced.jaxpr.invars[leaf]).shape
+
+    def lookups(self, leaf: int) -> list[Use]:
+        """The lookups of a leaf. Indexing by constants alone does not make a table."""
+        found = [use for use in self.uses[leaf] if isinstance(use.read, Lookup)]
+        constant = [
+            use.read.is_constant for use in found if isinstance(use.read, Lookup)
+        ]
+        return [] if all(constant) else found
+
+    def whole_reads(self, leaf: int, *, allow_frozen: bool = True) -> list[str]:
+        """Names the operations, other than lookups, that read a leaf."""
+        names = {u.operation for u in self.uses[leaf] if not isinstance(u.read, Lookup)}
+        return sorted(names - {"stop_gradient"} if allow_frozen else names)
+
+    def looked_up_alone(self, leaves: Iterable[int]) -> set[int]:
+        """Those of `leaves` whose gradient comes through lookups, and only so."""
+        return {i for i in leaves if self.lookups(i) and not self.whole_reads(i)}
+
+    def hoisted(self, tables: Collection[int]) -> "Program":
+        """An equal program, in which functions of their rows follow the lookups."""
+        tables = [i for i in tables if self.whole_reads(i, allow_frozen=False)]
+        if not tables or not (tables := self._may_be_hoisted.intersection(tables)):
+            return self
+        return Program(hoist_lookups(self.traced, tables))
+
+    def hoisted_where_it_helps(self, leaves: Collection[int]) -> "Program":
+        """`hoisted`, for those that nothing then reads whole."""
+        while (program := self.hoisted(leaves)) is not self:
+            tried = self._may_be_hoisted.intersection(leaves)
+            leaves = {leaf for leaf in tried if not program.whole_reads(leaf)}
+            if leaves == tried:
+                break
+        return program

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from jaxopt_pd import _arrays, _borrowed, _kernels
+from jaxopt_pd import _arrays, _borrowed, _kernels, _xla
 from jaxopt_pd._optim import layout
 from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.guard import Guarded, is_guarded
@@ -114,8 +114,7 @@ class Leaf:
         # An array keeps the gradient's dtype, or p + u would change that of p.
         is_float = jnp.issubdtype(self.source.dtype, jnp.inexact)
         step = step.astype(self.source.dtype) if is_float else step
-        # Adding minus zero changes no bit of any weight; plus zero would change -0.0.
-        return _arrays.where_rows(self.block.touched, step, -0.0)
+        return _xla.rows_or_minus_zero(self.block.touched, step)
 
 
 def leaves_of(

@@ -74,6 +74,8 @@ class Guarded(metaclass=Advising):
         def flatten(
             node: Guarded,
         ) -> tuple[list[tuple[Hashable, object]], tuple[Hashable, ...]]:
+            if (stand_in := node._in_place_of_a_map()) is not None:
+                return [], (stand_in,)
             wire = _Tripwire.in_place_of(node._tripwire, repr(cls))
             key, values = jax.tree_util.GetAttrKey, vars(node) | node._children()
             values["_tripwire"] = wire
@@ -83,6 +85,8 @@ class Guarded(metaclass=Advising):
         def unflatten(
             constants: tuple[Hashable, ...], children: Iterable[object]
         ) -> Guarded:
+            if constants and isinstance(constants[0], cls):
+                return constants[0]
             node = object.__new__(cls)
             vars(node).update(zip(static, constants, strict=True))
             vars(node).update(zip(fields, children, strict=True))
@@ -96,6 +100,10 @@ class Guarded(metaclass=Advising):
         empty: Any = np.zeros((0, 1), np.uint32)
         self._guard = jax.random.wrap_key_data(empty, impl=key_type)
         self._tripwire = np.zeros(0, np.float32)
+
+    def _in_place_of_a_map(self) -> "Guarded | None":
+        """The result of the map that is running, if its leaves must not be mapped."""
+        return None
 
     def _children(self) -> dict[str, object]:
         """The fields that are flattened in another form than they are held."""

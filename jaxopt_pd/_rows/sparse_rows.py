@@ -158,6 +158,15 @@ class SparseRows(
         fields = f"ids={self.ids!r}, values={self.values!r}, num_rows={self.num_rows}"
         return f"SparseRows({fields})"
 
+    def _in_place_of_a_map(self) -> "SparseRows | None":
+        # Zeros for ids would touch row 0, and a zero token would have the table copied.
+        if not _borrowed.is_in_set_to_zero():
+            return None
+        if _borrowed.is_in_control_flow():  # The other branch keeps the length.
+            empty = Add(jnp.full_like(self.ids, -1), jnp.zeros_like(self.values))
+            return with_parts(self, [empty])
+        return with_parts(self, [entries.no_rows(self.shape, self.dtype)])
+
     def _children(self) -> dict[str, object]:
         token, stored = self._loss_token, stored_parts(self)
         if not isinstance(stored[0].ids, jax.Array):

@@ -1,0 +1,345 @@
+"""No program costs much more than under jax.grad, or a table without a warning."""
+
+import warnings
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P, lax
+from jax.experimental import checkify
+
+import jaxopt_pd as jpd
+from tests.helpers import apply, assert_close, assert_identical, dense, temp_bytes
+
+RNG = np.random.default_rng(0)
+
+
+def struct(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def in_a_long_loop(t, ids):
+    def turn(total, shift):
+        return total + t[(ids + shift) % len(t)].sum(), None
+
+    return lax.scan(turn, 0.0, jnp.arange(300))[0]
+
+
+# The shapes of a leaf and of ids, how many ids there are, and the lookup.
+LONG_ROWS = {
+    "stacked": ((6, 500, 4), (40, 6), 500, lambda t, i: t[jnp.arange(5), i[:, 1:]]),
+    "bias": ((4, 300), (30, 30), 300, lambda t, i: t[jnp.arange(3)[:, None, None], i]),
+    "column": ((50, 2000), (200,), 40, lambda t, i: t[i, 3]),
+    "filled": (
+        (50, 2000),
+        (200,),
+        70,
+        lambda t, i: t.at[i, i].get(mode="fill", fill_value=0),
+    ),
+    "with a bag": (
+        (50, 2000),
+        (50, 4),
+        40,
+        lambda t, i: t[i, 3].sum() + jpd.lookup(t, i[:1], combiner="mean"),
+    ),
+    "loop": ((20, 8), (200,), 20, lambda t, i: in_a_long_loop(t, i) / 1000),
+}
+
+
+def long_rows(name):
+    shape, ids_shape, count, read = LONG_ROWS[name]
+    table = RNG.normal(size=shape).astype(np.float32)
+    ids = RNG.integers(0, count, ids_shape, np.int32)
+    return (lambda t, i: jnp.sin(read(t, i)).sum()), table, ids
+
+
+@pytest.mark.parametrize("name", LONG_ROWS)
+def test_long_rows_are_listed_once(name):
+    loss, table, ids = long_rows(name)
+    grads, expected = jax.jit(jpd.grad(loss))(table, ids), jax.grad(loss)(table, ids)
+    assert_close(grads.to_dense(), expected, 1e-4)
+    assert len(grads.ids) <= len(table) + 4
+    touched = np.flatnonzero(np.any(expected, tuple(range(1, table.ndim))))
+    assert set(grads.ids.tolist()) - {-1} == set(touched)
+
+
+@pytest.mark.parametrize("name", ["stacked", "column"])
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_long_rows_in_a_private_step(name, is_deferred):
+    loss, table, ids = long_rows(name)
+    batch, key = np.stack([ids, ids[::-1] // 2]), jax.random.key(0)
+    each = jax.vmap(jax.grad(loss), (None, 0))(table, batch)
+    expected = table - sum(g / np.linalg.norm(g.ravel()) for g in each) / 2
+    build = jpd.lazy_dpsgd if is_deferred else jpd.dpsgd
+    tx = build(1.0, 1.0, 0.0, key, expected_batch_size=2)
+    params = jpd.privacy.defer(table, True, key) if is_deferred else table
+
+    @jax.jit
+    def step(params):
+        grads = jpd.per_example_grad(loss)(params, batch, mask=None)
+        return apply(tx, grads, tx.init(params), params)[0]
+
+    assert_close(jpd.privacy.release(step(params))[0], expected)
+
+
+def test_a_deferred_table_with_long_rows_is_read_with_its_noise():
+    key, ids = jax.random.key(0), np.zeros((1, 400), np.int32)
+    tx = jpd.lazy_dpsgd(1.0, 1.0, 1.0, key, expected_batch_size=1)
+    params = jpd.privacy.defer(jnp.zeros((3, 500)), True, key)
+
+    def read(index):
+        loss = lambda t, i: (0 * index(t, i).sum(), index(t, i))
+        return jpd.per_example_grad(loss, has_aux=True)(params, ids, mask=None)
+
+    params, _ = apply(tx, read(lambda t, i: t[1])[0], tx.init(params), params)
+    folded, plain = read(lambda t, i: t[i, 7])[1], read(lambda t, i: t[i[0]])[1]
+    assert plain[0, 7] != 0
+    assert_close(folded, np.full((1, 400), plain[0, 7]))
+
+
+def test_long_rows_under_shard_map():
+    loss, table, ids = long_rows("column")
+    on_device = lambda t, i: jpd.pmean(jpd.grad(loss)(t, i[0]), "d")
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("d",))
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+    expected = jax.grad(lambda t: (loss(t, ids) + loss(t, ids // 3)) / 2)(table)
+    assert_close(jax.jit(mapped)(table, np.stack([ids, ids // 3])).to_dense(), expected)
+
+
+def test_memory_stays_near_that_of_jax_grad():
+    def total(grad, table, ids):
+        sizes = jax.jit(grad).lower(table, ids).compile().memory_analysis()
+        return sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+    stacked = lambda t, i: jnp.sin(t[jnp.arange(26), i]).sum()
+    arguments = struct(26, 100_000, 16), np.zeros((256, 26), np.int32)
+    with pytest.warns(UserWarning, match=r"in shape \(2600000, 16\)"):
+        ours = total(jpd.grad(stacked), *arguments)
+    assert ours < 2.1 * total(jax.grad(stacked), *arguments)
+
+    bias = lambda b, i: jnp.sin(b[jnp.arange(12)[:, None, None], i]).sum()
+    arguments = struct(12, 1023), np.zeros((512, 512), np.int32)
+    assert total(jpd.grad(bias), *arguments) < 2 * total(jax.grad(bias), *arguments)
+
+    arguments = struct(12, 1023), np.zeros((8, 128, 128), np.int32)
+    each = lambda b, i: jpd.per_example_grad(bias)(b, i, mask=None)
+    theirs = jax.vmap(jax.grad(bias), (None, 0))
+    assert total(each, *arguments) < 2 * total(theirs, *arguments)
+
+
+def test_a_cond_on_each_example_needs_no_memory_for_the_table():
+    def loss(t, i):
+        return lax.cond(i > 3, lambda: t[i].sum(), lambda: (t[i + 1] ** 2).sum())
+
+    def clipped(t, ids):
+        return jpd.privacy.clipped_sum(jpd.per_example_grad(loss)(t, ids, mask=None), 1)
+
+    assert temp_bytes(clipped, struct(10**6, 4), np.arange(8), donate=()) < 10**5
+
+
+@jax.custom_vjp
+def own_gather(t, i):
+    return t[i]
+
+
+own_gather.defvjp(
+    lambda t, i: (t[i], (t, i)),
+    lambda saved, g: (jnp.zeros_like(saved[0]).at[saved[1]].add(g), None),
+)
+
+N = 2**16
+WARNED = {
+    "scaled": ((N, 4), lambda t, i: (2 * t)[i], "mul.*tables="),
+    "transposed": ((4, N), lambda t, i: t.T[i], r"transpose.*\(65536, 4\)"),
+    "columns": ((4, N), lambda t, i: t[:, i], r"\(65536, 4\)"),
+    "joined": ((N, 4), lambda t, i: jnp.vstack([t, t])[i], "concatenate.*tables="),
+    "mapped": ((2, N, 4), lambda t, i: jax.vmap(lambda x: x[i])(t), r"\(131072, 4\)"),
+    "scanned": ((2, N, 4), lambda t, i: lax.map(lambda x: x[i], t), r"scan.*\(131072"),
+    "a field": ((2, N, 4), lambda t, i: t[1][i], r"\(131072, 4\)"),
+    "custom_vjp": ((N, 4), own_gather, "custom_vjp"),
+    "mapped cond": (
+        (N, 4),
+        lambda t, i: jax.vmap(lambda j: lax.cond(j > 1, lambda: t[j], lambda: t[0]))(i),
+        "tables=",
+    ),
+    "centred": ((N, 4), lambda t, i: (t - t.mean(0)[None])[i], "reduce_sum"),
+    "carried": ((N, 4), lambda t, i: lax.scan(lambda t, j: (t, t[j]), t, i)[1], "scan"),
+    "graph": ((N, 4), lambda t, i: t.at[i].add(t[i + 1])[i], "scatter"),
+    "frozen": ((N, 4), lambda t, i: lax.stop_gradient(t)[i], "stop_gradient.*tables="),
+    "unread": ((N, 4), lambda t, i: 1.0 * i, "not read.*tables="),
+}
+
+
+@pytest.mark.parametrize("name", WARNED)
+def test_a_large_table_that_costs_all_of_itself_warns_once(name):
+    shape, read, expected = WARNED[name]
+    loss = lambda params, ids: read(params["table"], ids).sum()
+    params = {"table": struct(*shape)}
+    with pytest.warns(UserWarning, match=rf"params\['table'\].*{expected}") as caught:
+        jax.eval_shape(jpd.grad(loss), params, np.arange(3))
+    assert [warning.filename for warning in caught] == [__file__]
+    jax.eval_shape(jpd.grad(loss, tables=False), params, np.arange(3))
+
+
+def test_the_large_matrices_of_a_classifier_are_no_tables():
+    class Classifier(nn.Module):
+        @nn.compact
+        def __call__(self, ids, numbers):
+            x = nn.Embed(N, 512)(ids) + nn.Dense(512)(numbers)
+            x = x + self.param("places", nn.initializers.zeros, (600, 512))[:1].sum(0)
+            return nn.Dense(1000)(nn.relu(nn.Dense(512)(x)))
+
+    def loss(params, ids, numbers):
+        logits = Classifier().apply(params, ids, numbers)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ids).mean()
+
+    batch = np.arange(2000), np.ones((2000, 600), np.float32)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        jax.numpy_rank_promotion("allow"),
+    ):
+        warnings.simplefilter("always")
+        params = jax.eval_shape(Classifier().init, jax.random.key(0), *batch)
+        jax.eval_shape(jpd.grad(loss), params, *batch)
+        each = lambda *xs: jpd.per_example_grad(loss)(*xs, mask=None)
+        jax.eval_shape(each, params, *batch)
+    assert not caught
+
+
+RULE, FROZEN = jpd.rowwise_adagrad(0.1), {"a": True, "b": False}
+LABELS = {"a": "frozen", "b": "trained"}
+FREEZERS = {
+    "freeze": lambda tx: optax.chain(tx, optax.freeze(FROZEN)),
+    "freeze first": lambda tx: optax.chain(optax.freeze(FROZEN), tx),
+    "selective": lambda tx: optax.selective_transform(tx, freeze_mask=FROZEN),
+    "partition": lambda tx: optax.partition(
+        {"frozen": optax.set_to_zero(), "trained": tx}, LABELS
+    ),
+}
+
+
+def product(params, ids):
+    return (params["a"][ids] * params["b"][ids]).sum(), None
+
+
+def step_bytes(loss, tx, **options):
+    def step(params, state, ids):
+        grads, aux = jpd.grad(loss, has_aux=True, **options)(params, ids)
+        return *apply(tx, grads, state, params), aux
+
+    params = {"a": struct(10**6, 16), "b": struct(10**6, 16)}
+    shapes = params, jax.eval_shape(tx.init, params), np.arange(64)
+    text = jax.jit(step, donate_argnums=(0, 1)).lower(*shapes).compile().as_text()
+    assert "f32[1000000,16]{1,0} copy(" not in text
+    return temp_bytes(step, *shapes)
+
+
+@pytest.mark.parametrize("name", FREEZERS)
+def test_a_frozen_table_is_not_copied(name):
+    assert step_bytes(product, FREEZERS[name](RULE)) < 10**6
+
+
+@pytest.mark.parametrize("name", FREEZERS)
+@pytest.mark.parametrize("may_skip", [False, True])
+def test_a_frozen_table_keeps_every_row(name, may_skip):
+    tx = FREEZERS[name](jpd.ftrl(0.1))
+    tx = optax.apply_if_finite(tx, 1) if may_skip else tx
+    params = {"a": jnp.ones((9, 4)), "b": jnp.ones((9, 4))}
+    grads, _ = jpd.grad(product, has_aux=True)(params, np.arange(1, 4))
+    new, _ = apply(tx, grads, tx.init(params), params)
+    assert_identical(new["a"], params["a"])
+    assert np.flatnonzero(new["b"][:, 0] != 1).tolist() == [1, 2, 3]
+
+
+def stopped(params, ids):
+    return (lax.stop_gradient(params["a"])[ids] * params["b"][ids]).sum(), None
+
+
+def with_a_metric(params, ids):
+    return product(params, ids)[0], (params["a"][ids + 100] > 0).sum()
+
+
+def with_a_stopped_metric(params, ids):
+    return product(params, ids)[0], lax.stop_gradient(params["a"])[ids + 100].std()
+
+
+@pytest.mark.filterwarnings("ignore:.*stop_gradient")
+@pytest.mark.parametrize("loss", [stopped, with_a_metric, with_a_stopped_metric])
+@pytest.mark.parametrize("tables", [None, True])
+def test_a_table_read_without_a_gradient_is_not_copied(loss, tables):
+    assert step_bytes(loss, RULE, tables=tables) < 10**6
+
+
+def in_a_carry(t, ids):
+    def turn(carry, i):
+        return (carry[0] + t[i].sum(), carry[1] + t[i + 4].sum()), None
+
+    return lax.scan(turn, (0.0, 0.0), ids)[0]
+
+
+UNREACHED = {
+    "aux": lambda t, i: (t[i].sum(), t[i + 4].sum()),
+    "stopped": lambda t, i: ((t[i] * lax.stop_gradient(t[i + 4])).sum(), None),
+    "compared": lambda t, i: (jnp.where(t[i + 4] > 0, t[i], 0).sum(), None),
+    "bag": lambda t, i: (t[i].sum(), jpd.lookup(t, i[None] + 4, combiner="sum")),
+    "jit": lambda t, i: jax.jit(lambda t: (t[i].sum(), t[i + 4].sum()))(t),
+    "scan": in_a_carry,
+}
+
+
+@pytest.mark.parametrize("name", UNREACHED)
+def test_a_lookup_that_no_gradient_reaches_touches_no_row(name):
+    tx, table, ids = jpd.ftrl(0.1), jnp.ones((9, 4)), jnp.arange(3)
+    ours, theirs = (
+        apply(
+            tx,
+            grad(UNREACHED[name], has_aux=True)(table, ids)[0],
+            tx.init(table),
+            table,
+        )
+        for grad in (jpd.grad, jax.grad)
+    )
+    assert_close(ours, theirs)
+    assert_identical(ours[0][3:], table[3:])
+
+
+def test_a_gradient_reaches_through_a_carry_that_the_loss_never_sees():
+    def loss(t, ids):
+        turn = lambda c, i: ((c[0] + c[1] ** 2, c[2], t[i].sum()), None)
+        return lax.scan(turn, (0.0, t[8].sum(), t[ids[0] + 7].sum()), ids)[0][0]
+
+    table, ids = jnp.ones((9, 4)), jnp.arange(5)
+    assert_close(dense(jpd.grad(loss)(table, ids)), jax.grad(loss)(table, ids))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda t, i: t[i],
+        lambda t, i: t[i[1]],
+        lambda t, i: t[i[None]].sum(1),
+        lambda t, i: (2 * t)[i],
+    ],
+)
+def test_checkify_finds_a_stray_id_as_under_jax_grad(read):
+    gradient = jpd.grad(lambda t, i: jnp.sin(read(t, i)).sum(), tables=True)
+    checked = checkify.checkify(gradient, errors=checkify.index_checks)
+    assert checked(jnp.ones((20, 4)), jnp.array([1, 19, 1]))[0].get() is None
+    assert "24" in checked(jnp.ones((20, 4)), jnp.array([1, 24, 1]))[0].get()
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
+def test_debug_nans_passes_a_healthy_flax_embed(wrap):
+    layer, ids = nn.Embed(20, 4), jnp.array([1, 2, 1])
+    params = layer.init(jax.random.key(0), ids)
+    loss = lambda params: (layer.apply(params, ids) ** 2).sum()
+
+    def step(params):
+        return apply(RULE, jpd.grad(loss)(params), RULE.init(params), params)
+
+    with jax.debug_nans():
+        result = wrap(step)(params)
+    assert_close(result, apply(RULE, jax.grad(loss)(params), RULE.init(params), params))

@@ -1,0 +1,269 @@
+"""A lookup of a value that is computed row by row from a table."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.ad_checkpoint import checkpoint_name
+
+import jaxopt_pd as jpd
+from tests.helpers import apply, assert_close, dense, is_rows, temp_bytes
+
+ROWS, WIDTH = 24, 4
+TABLE = jax.random.normal(jax.random.key(0), (ROWS, WIDTH))
+OTHER = jax.random.normal(jax.random.key(1), (WIDTH, WIDTH))
+PARAMS, TABLES = {"t": TABLE, "w": OTHER}, {"t": True, "w": False}
+IDS = np.int32([[3, 3, 0, 23, -2, 7], [1, 40, -50, 5, 11, 12], [2, 2, 2, 2, 2, 2]])
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.round(x)
+
+
+straight_through.defjvp(lambda x, dx: (straight_through(*x), dx[0]))
+
+
+@jax.custom_jvp
+def centred_gradient(x):
+    return x
+
+
+centred_gradient.defjvp(lambda x, dx: (x[0], dx[0] - dx[0].mean(0, keepdims=True)))
+
+
+def unit(t):
+    return t / jnp.linalg.norm(t, axis=1, keepdims=True)
+
+
+def in_a_scan(t, w, i):
+    scaled = jnp.tanh(t) * w[:1]
+    return (
+        lax.scan(lambda c, j: (c * 0.5 + scaled[j], (2 * t)[j]), scaled[i[0]], i)[1]
+        + scaled[i]
+    )
+
+
+def fields(t):
+    return t.reshape(2, -1, WIDTH)
+
+
+READS = {
+    "scaled": lambda t, w, i: (t * WIDTH**0.5)[i],
+    "by column": lambda t, w, i: (t * w[:1] + w[1][None])[i],
+    "by a scalar parameter": lambda t, w, i: (t * w[0, 0])[i],
+    "with itself": lambda t, w, i: (t * t - jnp.sin(t))[i],
+    "softplus": lambda t, w, i: jax.nn.softplus(t)[i],
+    "relu and gelu": lambda t, w, i: jax.nn.gelu(jax.nn.relu(t))[i],
+    "own derivative": lambda t, w, i: straight_through(3 * t)[i],
+    "unit": lambda t, w, i: unit(t)[i],
+    "softmax": lambda t, w, i: jax.nn.log_softmax(t)[i],
+    "standardized": lambda t, w, i: jax.nn.standardize(t)[i],
+    "sorted": lambda t, w, i: jnp.sort(t).cumsum(1)[:, ::-1][i],
+    "renorm": lambda t, w, i: jpd.renorm(t, 2, 0, 1.5)[i],
+    "renorm to a parameter": lambda t, w, i: jpd.renorm(t, 1, 0, w[0, 0] ** 2)[i],
+    "column": lambda t, w, i: t[:, 0][i],
+    "columns": lambda t, w, i: t[:, 1:][i],
+    "chosen columns": lambda t, w, i: t[:, np.array([2, 0])][i],
+    "a traced column": lambda t, w, i: t[:, i[0] % WIDTH][i],
+    "halves": lambda t, w, i: jnp.multiply(*jnp.split(t, 2, axis=1))[i],
+    "joined columns": lambda t, w, i: jnp.hstack([t, t**2])[i],
+    "stacked": lambda t, w, i: jnp.stack([t, -t])[i % 2, i],
+    "tiled": lambda t, w, i: jnp.tile(t, (1, 2))[i],
+    "heads": lambda t, w, i: t.reshape(-1, 2, 2)[i],
+    "fields": lambda t, w, i: fields(t)[jnp.arange(2), i.reshape(3, 2)],
+    "one field": lambda t, w, i: fields(t)[1][i],
+    "mapped fields": lambda t, w, i: jax.vmap(lambda f, j: f[j])(
+        fields(t), i.reshape(2, 3)
+    ),
+    "pairs of rows": lambda t, w, i: t.reshape(-1, 2, WIDTH)[i],
+    "flat": lambda t, w, i: t.ravel()[i],
+    "transposed": lambda t, w, i: t.T[:, i],
+    "later rows": lambda t, w, i: t[3:][i],
+    "odd rows": lambda t, w, i: t[1::2][i],
+    "named": lambda t, w, i: checkpoint_name(t, "table")[i],
+    "put": lambda t, w, i: jax.device_put((t, w), jax.devices()[0])[0][i],
+    "zero row": lambda t, w, i: t.at[0].set(0)[i],
+    "added row": lambda t, w, i: jnp.concatenate([w[:1], t])[i],
+    "padded": lambda t, w, i: jnp.pad(t, ((1, 2), (0, 1)))[i],
+    "masked": lambda t, w, i: jnp.where(jnp.arange(len(t))[:, None] > 2, t, 0)[i],
+    "projected": lambda t, w, i: (t @ w)[i],
+    "scores": lambda t, w, i: jnp.einsum("nd,ed->ne", t, w)[i, i % WIDTH],
+    "filled": lambda t, w, i: jnp.take(jnp.exp(t), i, axis=0, fill_value=0.5),
+    "clipped": lambda t, w, i: jnp.take(jnp.exp(t), i, axis=0, mode="clip"),
+    "one id": lambda t, w, i: unit(t)[i[1]],
+    "elements": lambda t, w, i: unit(t)[i, i[::-1] - 2],
+    "window": lambda t, w, i: jax.vmap(
+        lambda j: lax.dynamic_slice(unit(t), (j, j % 3), (1, 2))
+    )(i),
+    "more ids than rows": lambda t, w, i: (t @ w)[jnp.tile(i, 9)],
+    "bags": lambda t, w, i: jpd.lookup(unit(t), i.reshape(2, 3), combiner="mean"),
+    "and directly": lambda t, w, i: unit(t)[i] + t[i[::-1]],
+    "frozen in part": lambda t, w, i: t[i] * lax.stop_gradient(2 * t)[i + 1],
+    "scan": in_a_scan,
+    "cond": lambda t, w, i: lax.cond(
+        i[0] > 2, lambda u: u[i], lambda u: (u * t)[i - 1], unit(t)
+    ),
+    "mapped cond": lambda t, w, i: jax.vmap(
+        lambda j: lax.cond(j > 2, lambda: t[j], lambda: -t[j + 1])
+    )(i),
+    "remat around": lambda t, w, i: jax.checkpoint(lambda t: unit(t)[i])(t),
+    "remat before": lambda t, w, i: jax.checkpoint(unit)(t)[i],
+    "mapped over rows": lambda t, w, i: jax.vmap(lambda r: jnp.tanh(w @ r))(t)[i],
+}
+MIXING = {
+    "reduce_sum": lambda t, w, i: (t - t.mean(0, keepdims=True))[i],
+    "cumsum": lambda t, w, i: (2 * t).cumsum(0)[i],
+    "dot_general": lambda t, w, i: (t @ t.T)[i],
+    "custom_jvp": lambda t, w, i: centred_gradient(t)[i],
+    "renorm": lambda t, w, i: jpd.renorm(t, 2, 1, 1.0)[i],
+    "reshape": lambda t, w, i: t.reshape(-1, 3)[i],
+}
+
+
+def loss_of(read):
+    def loss(params, ids):
+        x = read(params["t"], params["w"], ids).ravel()
+        return jnp.sin(x + jnp.arange(x.size)).sum()
+
+    return loss
+
+
+def sized(rows):
+    return PARAMS | {"t": jax.ShapeDtypeStruct((rows, WIDTH), jnp.float32)}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_chosen_table_is_sparse_and_exact(name):
+    loss = loss_of(READS[name])
+    ours = jax.jit(jpd.value_and_grad(loss, tables=TABLES))
+    theirs = jax.jit(jax.value_and_grad(loss))
+    for ids in IDS:
+        result = ours(PARAMS, ids)
+        assert is_rows(result[1]["t"])
+        assert_close(dense(result), theirs(PARAMS, ids), 1e-4)
+
+
+@pytest.mark.parametrize("name", READS)
+def test_the_step_needs_no_memory_for_the_table(name):
+    tx, params = jpd.sparse_sgd(), sized(10**6)
+
+    def step(params, state, ids):
+        grads = jpd.grad(loss_of(READS[name]), tables=TABLES)(params, ids)
+        return apply(tx, grads, state, params)
+
+    assert temp_bytes(step, params, jax.eval_shape(tx.init, params), IDS[0]) < 10**5
+
+
+@pytest.mark.parametrize("name", ["scaled", "renorm", "column", "named", "projected"])
+def test_without_tables_the_gradient_stays_dense_and_a_warning_tells_the_fix(name):
+    gradient = jpd.grad(loss_of(READS[name]))
+    with pytest.warns(UserWarning, match=r"params\['t'\].*tables=") as caught:
+        grads = jax.eval_shape(gradient, sized(2**16), IDS[0])
+    assert [warning.filename for warning in caught] == [__file__]
+    assert not is_rows(grads["t"])
+
+
+@pytest.mark.parametrize("operation", MIXING)
+def test_a_function_that_mixes_rows_is_refused_by_name(operation):
+    with pytest.raises(ValueError, match=rf"params\['t'\].*{operation}"):
+        jpd.grad(loss_of(MIXING[operation]), tables=TABLES)(PARAMS, IDS[0])
+
+
+@pytest.mark.parametrize(
+    "name", ["unit", "renorm", "fields", "added row", "projected", "scan", "cond"]
+)
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_per_example(name, is_deferred):
+    loss = loss_of(READS[name])
+    each = jax.vmap(jax.grad(loss), (None, 0))(PARAMS, IDS)
+    norms = np.sqrt(sum((np.square(x)).sum((1, 2)) for x in each.values()))
+    expected = jax.tree.map(lambda x: np.einsum("b,bij->ij", 0.1 / norms, x), each)
+    params = PARAMS
+    if is_deferred:
+        params = jpd.privacy.defer(PARAMS, TABLES, jax.random.key(0))
+
+    @jax.jit
+    def clipped(params):
+        grads = jpd.per_example_grad(loss)(params, IDS, mask=None)
+        total = jpd.privacy.clipped_sum(grads, 0.1)
+        return total.tree.unflatten(total.sums)
+
+    assert is_rows(clipped(params)["t"])
+    assert_close(dense(clipped(params)), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["filled", "added row", "more ids than rows"])
+def test_only_rows_that_were_read_are_listed(name):
+    ids = np.int32([0, 5, 5, 9, 0, 9 if name != "filled" else 99])
+    grads = jpd.grad(loss_of(READS[name]), tables=TABLES)(PARAMS, ids)
+    expected = {4, 8} if name == "added row" else {0, 5, 9}
+    assert set(grads["t"].ids.tolist()) - {-1} == expected
+
+
+def test_two_tables_in_one_function():
+    params = [TABLE, TABLE[:9] + 1, TABLE[:, :2]]
+
+    def loss(params, ids):
+        a, b, low_rank = params
+        joined = jnp.concatenate([a + low_rank @ OTHER[:2], b])
+        return jnp.sin(joined[ids]).sum()
+
+    ids = np.int32([1, 25, 32, 1])
+    grads = jpd.grad(loss, tables=True)(params, ids)
+    assert_close(dense(grads), jax.grad(loss)(params, ids))
+
+
+@pytest.mark.parametrize("name", ["softplus", "own derivative", "renorm"])
+def test_second_derivatives(name):
+    def second(grad):
+        def size(params):
+            return (dense(grad(params, IDS[0]))["t"] ** 2).sum()
+
+        return jax.jit(jax.grad(size))(PARAMS)
+
+    loss = loss_of(READS[name])
+    assert_close(second(jpd.grad(loss, tables=TABLES)), second(jax.grad(loss)), 1e-4)
+
+
+def test_outside_jit_a_loop_is_compiled_once(caplog):
+    gradient = jpd.grad(jax.jit(loss_of(in_a_scan)), tables=TABLES)
+    gradient(PARAMS, jnp.asarray(IDS[0]))
+    with jax.log_compiles():
+        grads = gradient(PARAMS, jnp.asarray(IDS[1]))
+    assert "Compiling" not in caplog.text
+    assert_close(dense(grads), jax.grad(loss_of(in_a_scan))(PARAMS, IDS[1]))
+
+
+@pytest.mark.parametrize("name", ["softplus", "renorm", "added row", "scan", "column"])
+def test_under_shard_map(name):
+    loss = loss_of(READS[name])
+
+    def on_device(params, ids):
+        return jpd.pmean(jpd.grad(loss, tables=TABLES)(params, ids[0]), "d")
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("d",))
+    specs = {"in_specs": (P(), P("d")), "out_specs": P()}
+    grads = jax.jit(jax.shard_map(on_device, mesh=mesh, **specs))(PARAMS, IDS[:2])
+    expected = jax.grad(lambda p: (loss(p, IDS[0]) + loss(p, IDS[1])) / 2)(PARAMS)
+    assert_close(dense(grads), expected)
+
+
+@pytest.mark.parametrize(
+    "function", [unit, jax.nn.softplus, lambda t: t[:, 1:], lambda t: t @ OTHER]
+)
+@pytest.mark.parametrize("read", ["at", "lookup"])
+def test_under_explicit_axes(function, read):
+    def loss(table, ids):
+        if read == "lookup":
+            return (jpd.lookup(function(table), ids) ** 2).sum()
+        return (function(table).at[ids].get(out_sharding=P("d")) ** 2).sum()
+
+    ids = np.int32([1, 7, 1, 22])
+    expected = jax.grad(lambda t: (function(t)[ids] ** 2).sum())(TABLE)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))):
+        gradient = jax.jit(jpd.grad(loss, tables=True))
+        assert_close(
+            gradient(*jax.device_put((TABLE, ids), P("d"))).to_dense(), expected
+        )

@@ -16,7 +16,7 @@ def obstacle(program: Program, leaf: int, *, allow_frozen: bool = True) -> str:
     whole = program.whole_reads(leaf, allow_frozen=allow_frozen)
     route = max((r.operations for r in program.routes[leaf]), key=len, default=())
     route = [name for name in route if name not in whole]
-    return ", ".join(whole) + (f", and then {', '.join(route)}" if route else "")
+    return ", and then ".join(", ".join(names) for names in (whole, route) if names)
 
 
 def warn_if_stacked(program: Program, leaf: int, name: str) -> bool:
@@ -28,11 +28,14 @@ def warn_if_stacked(program: Program, leaf: int, name: str) -> bool:
     least = min((route.slice_size for route in program.routes[leaf]), default=row_size)
     if least * _STACKED > row_size:
         return False
+    # A lookup may read one row of every field at once.
+    after_ids = math.prod(shape[shape.index(max(shape)) + 1 :])
+    width = min(least, after_ids) if after_ids > 1 else least
     _checks.warn(
         f"params{name}, of shape {shape}, has rows of {row_size} numbers, of which a"
         f" lookup ({obstacle(program, leaf) or 'gather'}) reads {least}. A gradient"
         " holds whole rows, so a step costs the whole table. Store it with one row for"
-        f" each id, in shape {(math.prod(shape) // least, least)}, and read stacked"
+        f" each id, in shape {(math.prod(shape) // width, width)}, and read stacked"
         " tables as table[field * rows_per_field + ids]. Or give each its own leaf."
     )
     return True

@@ -27,6 +27,7 @@ class Call:
     branches: int = 1
     constants: int = 0
     carries: int = 0
+    has_effects: bool = False
 
     @classmethod
     def of(cls, eqn: core.JaxprEqn) -> "Call":
@@ -34,7 +35,8 @@ class Call:
         if jaxprs.is_inlined(eqn):
             return cls(name)
         if name == "cond":
-            return cls(name, branches=len(params["branches"]))
+            branches = len(params["branches"])
+            return cls(name, branches=branches, has_effects=bool(eqn.effects))
         if name == "scan":
             options = tuple((x, params[x]) for x in ("length", "reverse", "unroll"))
             return cls(name, options, 1, *jaxprs.scan_sizes(eqn))

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 
 from jaxopt_pd import _arrays, _borrowed, _checks, _kernels
@@ -172,4 +173,35 @@ def _rebuild(
         results, records = run(body, inputs, uses, taps, (*path, branch))
         return results, {p: records.get(p) or blank(uses[p], taps[p]) for p in taps}
 
+    is_shared = any(isinstance(x, View) and x.is_shared for x in operands)
+    if call.name == "cond" and is_shared and not call.has_effects:
+        return _select_branch(enter, call.branches, operands[0], operands[1:], taps)
     return call.rebuild(enter, operands, taps)
+
+
+def _select_branch(
+    enter: Callable[[int, Sequence[Value], Taps], Outcome],
+    branches: int,
+    index: jax.Array,
+    operands: Sequence[Value],
+    taps: Taps,
+) -> Outcome:
+    """Runs every branch, as `vmap` would, but makes no table for each example."""
+
+    def only_for(branch: int, x: Value) -> Value:
+        """The NaN of a branch that is not taken must reach no gradient."""
+        if isinstance(x, View):
+            return dataclasses.replace(x, copy=only_for(branch, x.copy))
+        if x is None or not jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact):
+            return x
+        return jnp.where(index == branch, x, lax.stop_gradient(x))
+
+    each = [
+        enter(
+            branch,
+            [only_for(branch, x) for x in operands],
+            {path: only_for(branch, tap) for path, tap in taps.items()},
+        )
+        for branch in range(branches)
+    ]
+    return jax.tree.map(lambda *xs: lax.select_n(index, *xs), *each)

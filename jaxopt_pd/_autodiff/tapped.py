@@ -101,7 +101,11 @@ class TappedLoss:
         return _arrays.vary(_arrays.on_mesh_of(self._leaves[use.leaf], zero), use.axes)
 
     def differentiate(
-        self, tapped: Sequence[bool], fetch: Mapping[int, Fetch] | None = None
+        self,
+        tapped: Sequence[bool],
+        fetch: Mapping[int, Fetch] | None = None,
+        *,
+        per_example: bool = False,
     ) -> Derivative:
         """`fetch` replaces the function that reads the rows of some leaves."""
         program, fetch = self.program, fetch or {}
@@ -109,7 +113,10 @@ class TappedLoss:
         reads = {i: folding.fold_if_cheaper(program.uses[i]) for i in chosen}
         uses = {use.path: use for i in chosen for use in reads[i]}
         located = uses | {u.gather_path: u for u in uses.values() if u.gather_path}
-        views = {i: View(i, self._leaves[i], fetch=fetch.get(i)) for i in chosen}
+        views = {
+            i: View(i, self._leaves[i], fetch=fetch.get(i), is_shared=per_example)
+            for i in chosen
+        }
         dense = {i: x for i, x in enumerate(self._leaves) if i not in views}
         for use in uses.values():
             if isinstance(use.read, Folded):

@@ -22,7 +22,7 @@ Fetch = jax.tree_util.Partial  # From the stored table and some ids, to their ro
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["array", "fetch", "copy"],
-    meta_fields=["leaf", "casts", "transposed"],
+    meta_fields=["leaf", "casts", "transposed", "is_shared"],
 )
 @dataclasses.dataclass(frozen=True)
 class View:
@@ -30,6 +30,7 @@ class View:
 
     They wait until the leaf is read, so that only the rows read are cast. `fetch`, if
     given, reads the rows. `copy`, if given, is the leaf as JAX differentiates it.
+    `is_shared` tells that a `vmap` over examples is running, and does not map the leaf.
     """
 
     leaf: int
@@ -38,6 +39,7 @@ class View:
     transposed: bool = False
     fetch: Fetch | None = None
     copy: jax.Array | None = None
+    is_shared: bool = False
 
     @staticmethod
     def keeps_rows(eqn: core.JaxprEqn) -> bool:

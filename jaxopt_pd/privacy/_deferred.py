@@ -159,7 +159,8 @@ def defer(params: optax.Params, tables: object, key: chex.PRNGKey) -> optax.Para
     Args:
         params: The model's params.
         tables: A tree of booleans, or a function of the params that gives one. The
-            model must read these leaves by row lookups only. They are at least float32.
+            model must read these leaves by lookups only, which may follow a function of
+            each row. They are at least float32.
         key: Secret, and not used for another run. JAX's generator is not cryptographic.
 
     Returns:

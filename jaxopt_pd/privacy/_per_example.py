@@ -85,7 +85,7 @@ def per_example_grad(
                 for i, (path, _) in enumerate(named)
             ]
             _, aux, found, token = loss.differentiate(
-                [f is not None for f in forms], fetch
+                [f is not None for f in forms], fetch, per_example=True
             )
 
             def real(x: jax.Array) -> jax.Array:

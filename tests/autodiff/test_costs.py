@@ -130,9 +130,23 @@ def test_memory_stays_near_that_of_jax_grad():
     assert total(each, *arguments) < 2 * total(theirs, *arguments)
 
 
+def test_a_branch_that_an_example_does_not_take_gives_it_no_nan():
+    def loss(params, i):
+        t, w = params
+        root = lambda: jnp.sqrt((i - 2.0) * t[i] * w).sum()
+        return lax.cond(i > 2, root, lambda: (t[i + 1] * w).sum())
+
+    params, ids = (jnp.ones((9, 4)), jnp.ones(4)), jnp.arange(5)
+    grads = jpd.per_example_grad(loss)(params, ids, mask=None)
+    total = jpd.privacy.clipped_sum(grads, 100.0)
+    expected = jax.grad(lambda p: sum(loss(p, i) for i in ids))(params)
+    assert_close(dense(total.sums), expected)
+
+
 def test_a_cond_on_each_example_needs_no_memory_for_the_table():
     def loss(t, i):
-        return lax.cond(i > 3, lambda: t[i].sum(), lambda: (t[i + 1] ** 2).sum())
+        looped = lambda: lax.map(lambda j: t[j], i + jnp.arange(3)).sum()
+        return lax.cond(i > 3, looped, lambda: (t[i + 1] ** 2).sum())
 
     def clipped(t, ids):
         return jpd.privacy.clipped_sum(jpd.per_example_grad(loss)(t, ids, mask=None), 1)
@@ -166,7 +180,11 @@ WARNED = {
         "tables=",
     ),
     "centred": ((N, 4), lambda t, i: (t - t.mean(0)[None])[i], "reduce_sum"),
-    "carried": ((N, 4), lambda t, i: lax.scan(lambda t, j: (t, t[j]), t, i)[1], "scan"),
+    "carried": (
+        (N, 4),
+        lambda t, i: lax.scan(lambda t, j: (t * 0.9, t[j]), t, i)[1],
+        "scan",
+    ),
     "graph": ((N, 4), lambda t, i: t.at[i].add(t[i + 1])[i], "scatter"),
     "frozen": ((N, 4), lambda t, i: lax.stop_gradient(t)[i], "stop_gradient.*tables="),
     "unread": ((N, 4), lambda t, i: 1.0 * i, "not read.*tables="),

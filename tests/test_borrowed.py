@@ -33,6 +33,7 @@ def test_the_names_of_primitives():
     assert last_name(jax.jit(jnp.sin), X) in _borrowed.CALLS
     assert last_name(jax.checkpoint(jnp.sin), X) == _borrowed.REMAT
     assert last_name(lambda x: checkpoint_name(x, "x"), X) == "name"
+    assert last_name(jax.nn.relu, X) == _borrowed.CUSTOM_JVP
     assert last_name(jax.random.bits, jax.random.key(0)) in _borrowed.DRAWS
     for relabel in (
         jnp.copy,

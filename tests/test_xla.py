@@ -30,6 +30,16 @@ def bytes_of_a_step():
     return temp_bytes(step, TABLE, jax.eval_shape(tx.init, TABLE), IDS)
 
 
+def passes_over_an_unread_table():
+    tx = jpd.sparse_sgd()
+
+    def step(table, state):
+        return apply(tx, jnp.zeros_like(table), state, table)
+
+    text = compiled(step, TABLE, jax.eval_shape(tx.init, TABLE))
+    return 1 + len(re.findall(r"f32\[1000000,4\]\S* (?:add|fusion)\(", text))
+
+
 def draws_of_noise():
     grad = jpd.per_example_grad(lambda p, ids: jnp.sin(p[0][ids].ravel() @ p[1]).sum())
     blank = lambda: [jnp.zeros(TABLE.shape), jnp.zeros((20, 30))]
@@ -75,6 +85,11 @@ def rows_of_state_on_a_device():
                 jax.__version_info__ >= (0, 11),
                 reason="Its XLA orders this read itself.",
             ),
+        ),
+        (
+            "rows_or_minus_zero",
+            lambda touched, step: jnp.where(touched[:, None], step, -0.0),
+            passes_over_an_unread_table,
         ),
         ("compute_once", lambda x, other: x, draws_of_noise),
         ("compute_ids_once", lambda ids, other: ids, slices_of_the_index),

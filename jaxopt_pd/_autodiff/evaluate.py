@@ -120,6 +120,7 @@ def _look_up(
     else:
         starts, weights = jnp.asarray(rest or eqn.params["start_indices"]), None
     if isinstance(read, Folded):
+        assert view.copy is not None
         result = jaxprs.bind(eqn, [view.cast(view.copy), *rest])[0]
         return result, read.record(_checks.ids(starts))
     tap = _arrays.on_mesh_of(view.array, tap)

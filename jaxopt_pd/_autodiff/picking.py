@@ -1,10 +1,11 @@
 """Computing only some positions of a value, from the values that it came from."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -180,12 +181,14 @@ def _take(node: Node, picks: Picks) -> jax.Array:
     elif picks.live is not None:
         ids[0] = jnp.where(picks.live, ids[0], -1)  # So that the row is not listed.
 
-    def gather(value: jax.Array, starts: jax.Array) -> jax.Array:
-        offsets = tuple(range(1, len(shape)))
-        dimensions = lax.GatherDimensionNumbers(offsets, (), tuple(ids))
-        mode = lax.GatherScatterMode.PROMISE_IN_BOUNDS
-        return lax.gather(value, starts, dimensions, shape[1:], mode=mode)
-
+    gather: Callable[..., Any] = functools.partial(
+        lax.gather,
+        dimension_numbers=lax.GatherDimensionNumbers(
+            tuple(range(1, len(shape))), (), tuple(ids)
+        ),
+        slice_sizes=shape[1:],
+        mode=lax.GatherScatterMode.PROMISE_IN_BOUNDS,
+    )
     if _arrays.explicit_sharding(node.value) is not None:
         gather = jax.sharding.auto_axes(gather, out_sharding=jax.P())
     block = gather(jnp.asarray(node.value), jnp.stack(list(ids.values()), -1))

@@ -21,7 +21,7 @@ from jaxopt_pd._rows.row_function import call_on_rows, row_function_p
 
 # For each operand, its axis that runs along an axis of the result. None if it has none,
 # so that all positions share it.
-Origins = list[int | None]
+Origins = Sequence[int | None]
 
 
 def origins(eqn: core.JaxprEqn, axis: int, *, in_rule: bool = False) -> Origins | None:
@@ -153,7 +153,7 @@ def _rule_agrees(eqn: core.JaxprEqn, axis: int, found: Origins) -> bool:
     # The rule is the user's code, and may raise if it was never meant to be run.
     with contextlib.suppress(Exception):
         pairs = zip(eqn.invars, found, strict=True)
-        expected = found + [along for atom, along in pairs if _is_inexact(atom)]
+        expected = [*found, *(along for atom, along in pairs if _is_inexact(atom))]
         rule = _derivative(eqn)
         axes = _axes_within(rule, axis, in_rule=True)
         return (

@@ -38,13 +38,11 @@ def hash_ids(
         (True, -1)
     """
     num_rows = _checks.num_rows(num_rows)
-    if not isinstance(field, str):
-        raise TypeError(f"field must be a string, got {field!r}.")
+    salt = text.salt(field)
     if missing is not None:
         missing = _checks.integer("missing", missing, -(2**31), 2**31 - 1)
     held = words.to_words(values)
     flat = held.ravel()
-    salt = text.to_words(["field " + field])
     rows = np.empty(flat.size, np.int32)
     for start in range(0, flat.size, words.CHUNK):
         part = slice(start, start + words.CHUNK)

@@ -62,3 +62,18 @@ def mix(x: np.ndarray) -> np.ndarray:
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> np.uint64(31)
+
+
+def unmix(x: np.ndarray) -> np.ndarray:
+    """The inverse of `mix`."""
+    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+        x = x ^ x >> np.uint64(shift) ^ x >> np.uint64(2 * shift)
+        x = x * np.uint64(pow(factor, -1, 2**64))
+    return x
+
+
+def salt(field: str) -> np.ndarray:
+    """The word that parts one field's values from another's."""
+    if not isinstance(field, str):
+        raise TypeError(f"field must be a string, got {field!r}.")
+    return to_words(["field " + field])

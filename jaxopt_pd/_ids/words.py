@@ -5,6 +5,7 @@ suit its neighbours. Users store the rows that follow, so no change may alter a 
 """
 
 import array
+import dataclasses
 import decimal
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -24,100 +25,162 @@ _NULLS = ("NoneType", "NAType", "NaTType", "MaskedConstant")
 _Item = TypeVar("_Item")
 
 
-def to_words(values: object) -> np.ndarray:
-    """A uint64 array of the shape of `values`, with `MISSING` for each null."""
-    return _objects([values])[0, ...]
+def to_words(values: object, null: np.uint64 = MISSING) -> np.ndarray:
+    """A uint64 array of the shape of `values`, with the word `null` for each null."""
+    return _Reader(null).objects([values])[0, ...]
 
 
-def _objects(items: Sequence[object]) -> np.ndarray:
-    """The words of any objects, stacked along the first axis."""
-    if not items:
-        return np.empty(0, np.uint64)
-    if len(items) > CHUNK:
-        return _in_chunks(_objects, items)
-    kinds = set(map(type, items))
-    if len(kinds) == 1:
-        return _alike(items)
-    if len(kinds) == 2 and type(None) in kinds:  # The usual mix, so it is made quick.
-        present = bytes([item is not None for item in items])
-        words = _alike(list(itertools.compress(items, present)))
-        return _spread(words, np.frombuffer(present, bool))
-    return _in_groups(_alike, items, list(map(type, items)))
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    null: np.uint64
 
+    def objects(self, items: Sequence[object]) -> np.ndarray:
+        """The words of any objects, stacked along the first axis."""
+        if not items:
+            return np.empty(0, np.uint64)
+        if len(items) > CHUNK:
+            return self.in_chunks(self.objects, items)
+        kinds = set(map(type, items))
+        if len(kinds) == 1:
+            return self.alike(items)
+        if (
+            len(kinds) == 2 and type(None) in kinds
+        ):  # The usual mix, so it is made quick.
+            present = bytes([item is not None for item in items])
+            words = self.alike(list(itertools.compress(items, present)))
+            return self.spread(words, np.frombuffer(present, bool))
+        return self.in_groups(self.alike, items, list(map(type, items)))
 
-def _alike(items: Sequence[Any]) -> np.ndarray:
-    """The words of objects that are all of one type."""
-    kind = type(items[0])
-    if kind.__name__ in _NULLS:
-        return np.full(len(items), MISSING)
-    if issubclass(kind, str | bytes | bytearray):
-        return text.to_words(items)
-    if issubclass(kind, int):
-        return _integers(items)
-    if issubclass(kind, float):
-        return _array(np.fromiter(items, float, len(items)))
-    if issubclass(kind, np.generic):
-        return _array(np.array(items))
-    if issubclass(kind, decimal.Decimal):
-        return _objects(list(map(_from_decimal, items)))
-    if issubclass(kind, list | tuple):
-        return _lists(items)
-    if issubclass(kind, np.ndarray):
-        return _in_groups(_arrays, items, [(a.dtype, a.shape) for a in items])
-    if issubclass(kind, memoryview):
-        return _objects(list(map(_from_memoryview, items)))
-    if issubclass(kind, jax.core.Tracer):
-        raise TypeError("values must be on the host, got a tracer. Hash outside jit.")
-    if columns.is_table(kind):
-        return _objects(list(map(columns.of_table, items))).swapaxes(1, 2)
-    return _objects(list(map(columns.reader(kind), items)))
+    def alike(self, items: Sequence[Any]) -> np.ndarray:
+        """The words of objects that are all of one type."""
+        kind = type(items[0])
+        if kind.__name__ in _NULLS:
+            return np.full(len(items), self.null)
+        if issubclass(kind, str | bytes | bytearray):
+            return text.to_words(items)
+        if issubclass(kind, int):
+            return _integers(items)
+        if issubclass(kind, float):
+            return self.array(np.fromiter(items, float, len(items)))
+        if issubclass(kind, np.generic):
+            return self.array(np.array(items))
+        if issubclass(kind, decimal.Decimal):
+            return self.objects(list(map(_from_decimal, items)))
+        if issubclass(kind, list | tuple):
+            return self.lists(items)
+        if issubclass(kind, np.ndarray):
+            return self.in_groups(
+                self.arrays, items, [(a.dtype, a.shape) for a in items]
+            )
+        if issubclass(kind, memoryview):
+            return self.objects(list(map(_from_memoryview, items)))
+        if issubclass(kind, jax.core.Tracer):
+            raise TypeError(
+                "values must be on the host, got a tracer. Call this outside jit."
+            )
+        if columns.is_table(kind):
+            return self.objects(list(map(columns.of_table, items))).swapaxes(1, 2)
+        return self.objects(list(map(columns.reader(kind), items)))
 
+    def lists(self, lists: Sequence[Sequence[object]]) -> np.ndarray:
+        lengths = set(map(len, lists))
+        if len(lengths) > 1:
+            raise refusals.ragged((min(lengths),), (max(lengths),))
+        flat = (
+            lists[0] if len(lists) == 1 else list(itertools.chain.from_iterable(lists))
+        )
+        words = self.objects(flat)
+        return words.reshape(len(lists), *lengths, *words.shape[1:])
 
-def _lists(lists: Sequence[Sequence[object]]) -> np.ndarray:
-    lengths = set(map(len, lists))
-    if len(lengths) > 1:
-        raise refusals.ragged((min(lengths),), (max(lengths),))
-    flat = lists[0] if len(lists) == 1 else list(itertools.chain.from_iterable(lists))
-    words = _objects(flat)
-    return words.reshape(len(lists), *lengths, *words.shape[1:])
+    def arrays(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """The words of arrays of one type, dtype and shape."""
+        first = arrays[0]
+        values = np.asarray(first)[None] if len(arrays) == 1 else np.array(arrays)
+        if not isinstance(first, np.ma.MaskedArray):
+            return self.array(values)
+        if values.dtype.names:
+            raise refusals.not_an_id(values.dtype)
+        absent = np.array(list(map(np.ma.getmaskarray, arrays)))
+        if values.dtype.kind in "iub":
+            return np.where(absent, self.null, self.array(values))
+        return self.spread(self.array(values[~absent]), ~absent)
 
+    def array(self, values: np.ndarray) -> np.ndarray:
+        if not values.size:
+            return np.empty(values.shape, np.uint64)
+        if values.dtype.kind in "iub":
+            return values.astype(np.uint64)
+        words = self.in_chunks(self.flat_array, values.ravel())
+        return words.reshape(values.shape + words.shape[1:])
 
-def _arrays(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """The words of arrays of one type, dtype and shape."""
-    first = arrays[0]
-    values = np.asarray(first)[None] if len(arrays) == 1 else np.array(arrays)
-    if not isinstance(first, np.ma.MaskedArray):
-        return _array(values)
-    if values.dtype.names:
-        raise refusals.not_an_id(values.dtype)
-    absent = np.array(list(map(np.ma.getmaskarray, arrays)))
-    if values.dtype.kind in "iub":
-        return np.where(absent, MISSING, _array(values))
-    return _spread(_array(values[~absent]), ~absent)
+    def flat_array(self, values: np.ndarray) -> np.ndarray:
+        if values.dtype.kind in "US":
+            return text.to_words(values.tolist())
+        if values.dtype.kind in "OT":
+            return self.objects(values.tolist())
+        if values.dtype.kind not in "mM":
+            # JAX's tests also know bfloat16, int4 and the like.
+            if jnp.issubdtype(values.dtype, jnp.floating):
+                return self.floats(values)
+            if jnp.issubdtype(values.dtype, jnp.integer):
+                return values.astype(np.int64).astype(np.uint64)
+        # The message shows a value that is not NaT, if there is one.
+        raise refusals.not_an_id(values[np.argmax(values == values)])
 
+    def floats(self, values: np.ndarray) -> np.ndarray:
+        limit = 2.0 ** min(jnp.finfo(values.dtype).nmant + 1, 63)
+        absent = np.isnan(values)
+        whole = np.where(absent, np.float32(0), values)
+        exact = (whole == np.rint(whole)) & (abs(whole) < limit)
+        if not exact.all():
+            raise refusals.inexact(values[~exact][0])
+        return np.where(absent, self.null, whole.astype(np.int64).view(np.uint64))
 
-def _array(values: np.ndarray) -> np.ndarray:
-    if not values.size:
-        return np.empty(values.shape, np.uint64)
-    if values.dtype.kind in "iub":
-        return values.astype(np.uint64)
-    words = _in_chunks(_flat_array, values.ravel())
-    return words.reshape(values.shape + words.shape[1:])
+    def spread(self, words: np.ndarray, present: np.ndarray) -> np.ndarray:
+        spread = np.full(present.shape + words.shape[1:], self.null)
+        spread[present] = words
+        return spread
 
+    def in_chunks(
+        self, read: Callable[[Any], np.ndarray], items: Sequence[Any] | np.ndarray
+    ) -> np.ndarray:
+        places = [slice(start, start + CHUNK) for start in range(0, len(items), CHUNK)]
+        return self.join([(place, read(items[place])) for place in places], len(items))
 
-def _flat_array(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind in "US":
-        return text.to_words(values.tolist())
-    if values.dtype.kind in "OT":
-        return _objects(values.tolist())
-    if values.dtype.kind not in "mM":
-        # JAX's tests also know bfloat16, int4 and the like.
-        if jnp.issubdtype(values.dtype, jnp.floating):
-            return _floats(values)
-        if jnp.issubdtype(values.dtype, jnp.integer):
-            return values.astype(np.int64).astype(np.uint64)
-    # The message shows a value that is not NaT, if there is one.
-    raise refusals.not_an_id(values[np.argmax(values == values)])
+    def in_groups(
+        self,
+        read: Callable[[Sequence[_Item]], np.ndarray],
+        items: Sequence[_Item],
+        keys: list[Hashable],
+    ) -> np.ndarray:
+        """Reads the items that have the same key together."""
+        codes = {key: code for code, key in enumerate(set(keys))}
+        if len(codes) == 1:
+            return read(items)
+        coded = np.fromiter(map(codes.__getitem__, keys), np.int32, len(items))
+        objects = np.fromiter(items, object, len(items))
+        places = [np.flatnonzero(coded == code) for code in codes.values()]
+        return self.join([(p, read(objects[p].tolist())) for p in places], len(items))
+
+    def join(
+        self, parts: Sequence[tuple[slice | np.ndarray, np.ndarray]], count: int
+    ) -> np.ndarray:
+        """Puts words in their places. A null among lists stands for a list of nulls."""
+        if len(parts) == 1:
+            return parts[0][1]
+        shape = max((words.shape[1:] for _, words in parts), key=len)
+        joined = np.empty((count, *shape), np.uint64)
+        for place, words in parts:
+            if words.shape[1:] == shape:
+                joined[place] = words
+            elif (
+                words.shape[1:] == shape[: words.ndim - 1]
+                and (words == self.null).all()
+            ):
+                joined[place] = self.null
+            else:
+                raise refusals.ragged(words.shape[1:], shape)
+        return joined
 
 
 def _integers(items: Sequence[int]) -> np.ndarray:
@@ -127,16 +190,6 @@ def _integers(items: Sequence[int]) -> np.ndarray:
         _check_width(min(items))
         _check_width(max(items))
         return np.fromiter((item % _WORD for item in items), np.uint64, len(items))
-
-
-def _floats(values: np.ndarray) -> np.ndarray:
-    limit = 2.0 ** min(jnp.finfo(values.dtype).nmant + 1, 63)
-    absent = np.isnan(values)
-    whole = np.where(absent, np.float32(0), values)
-    exact = (whole == np.rint(whole)) & (abs(whole) < limit)
-    if not exact.all():
-        raise refusals.inexact(values[~exact][0])
-    return np.where(absent, MISSING, whole.astype(np.int64).view(np.uint64))
 
 
 def _from_decimal(value: decimal.Decimal) -> int | None:
@@ -159,49 +212,3 @@ def _from_memoryview(view: memoryview) -> bytes | np.ndarray:
 def _check_width(value: int | decimal.Decimal) -> None:
     if not -_WORD // 2 <= value < _WORD:
         raise refusals.too_wide(value)
-
-
-def _spread(words: np.ndarray, present: np.ndarray) -> np.ndarray:
-    spread = np.full(present.shape + words.shape[1:], MISSING)
-    spread[present] = words
-    return spread
-
-
-def _in_chunks(
-    read: Callable[[Any], np.ndarray], items: Sequence[Any] | np.ndarray
-) -> np.ndarray:
-    places = [slice(start, start + CHUNK) for start in range(0, len(items), CHUNK)]
-    return _join([(place, read(items[place])) for place in places], len(items))
-
-
-def _in_groups(
-    read: Callable[[Sequence[_Item]], np.ndarray],
-    items: Sequence[_Item],
-    keys: list[Hashable],
-) -> np.ndarray:
-    """Reads the items that have the same key together."""
-    codes = {key: code for code, key in enumerate(set(keys))}
-    if len(codes) == 1:
-        return read(items)
-    coded = np.fromiter(map(codes.__getitem__, keys), np.int32, len(items))
-    objects = np.fromiter(items, object, len(items))
-    places = [np.flatnonzero(coded == code) for code in codes.values()]
-    return _join([(p, read(objects[p].tolist())) for p in places], len(items))
-
-
-def _join(
-    parts: Sequence[tuple[slice | np.ndarray, np.ndarray]], count: int
-) -> np.ndarray:
-    """Puts words in their places. A null among lists stands for a list of nulls."""
-    if len(parts) == 1:
-        return parts[0][1]
-    shape = max((words.shape[1:] for _, words in parts), key=len)
-    joined = np.empty((count, *shape), np.uint64)
-    for place, words in parts:
-        if words.shape[1:] == shape:
-            joined[place] = words
-        elif words.shape[1:] == shape[: words.ndim - 1] and (words == MISSING).all():
-            joined[place] = MISSING
-        else:
-            raise refusals.ragged(words.shape[1:], shape)
-    return joined

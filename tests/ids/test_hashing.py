@@ -18,15 +18,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_pd as jpd
+from tests.ids.formats import mix, text_word
 
 ROWS = 2**31 - 2
 WORD = 2**64
-
-
-def mix(x):
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % WORD
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % WORD
-    return x ^ x >> 31
 
 
 def word(value):
@@ -34,11 +29,7 @@ def word(value):
         return int.from_bytes(b"missing!")
     if re.fullmatch("0|-?[1-9][0-9]{0,19}", str(value)):
         return int(value) % WORD
-    data = value.encode("utf-8", "surrogatepass")
-    state = mix((len(data) + 0x9E3779B97F4A7C15) % WORD)
-    for start in range(0, len(data), 8):
-        state = mix(state ^ int.from_bytes(data[start : start + 8], "little"))
-    return state
+    return text_word(value.encode("utf-8", "surrogatepass"))
 
 
 def row(value, num_rows, field):

@@ -1,7 +1,8 @@
 """Small helpers for arrays whose leading axis is rows, and for their devices."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_pd._borrowed import varying_axes
 
 Axes = frozenset[Hashable]
+Carry = TypeVar("Carry")
 
 
 def widen(x: ArrayLike) -> jax.Array:
@@ -115,3 +117,14 @@ def vary(x: jax.Array, axes: Axes) -> jax.Array:
     """Marks `x` as each device's own, so that JAX does not sum its gradient."""
     missing = axes - axes_of(x)
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def while_loop(
+    goes_on: Callable[[Carry], jax.Array], turn: Callable[[Carry], Carry], start: Carry
+) -> Carry:
+    """`lax.while_loop`, whose carry may come to differ between devices."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        traced = jax.make_jaxpr(lambda x: (goes_on(x), turn(x)))(start)
+        axes = varying_axes(*traced.in_avals, *traced.out_avals)
+        start = jax.tree.map(lambda x: vary(x, axes), start)
+    return lax.while_loop(goes_on, turn, start)

@@ -151,6 +151,19 @@ def ids(values: Integers, name: str = "ids") -> jax.Array:
     return jnp.asarray(values.astype(np.int32))
 
 
+def rows(value: Integers, num_rows: int) -> jax.Array:
+    """Returns a choice of rows as flat int32 indices, or as a boolean for each row."""
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if array.dtype != bool:
+        return ids(array, "rows").ravel()
+    if array.shape != (num_rows,):
+        raise ValueError(
+            f"rows must be indices, or one boolean for each of {num_rows} rows, got"
+            f" booleans of shape {array.shape}."
+        )
+    return jnp.asarray(array)
+
+
 def real(name: str, tree: object) -> None:
     for leaf in jax.tree.leaves(tree):
         if jnp.iscomplexobj(leaf):

@@ -1,7 +1,7 @@
 """Which leaves of an optimizer's state hold one entry per row, and of which table."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -55,16 +55,41 @@ def _check_names(state: optax.OptState, expected: optax.OptState) -> None:
         )
 
 
-def check_like(state: optax.OptState, expected: optax.OptState) -> None:
+def check_like(
+    state: optax.OptState, expected: optax.OptState, *, may_be_shorter: bool = False
+) -> None:
     """Refuses a state whose leaves have other names or shapes."""
     _check_names(state, expected)
     named = jax.tree.leaves_with_path(state)
-    for (path, leaf), wanted in zip(named, jax.tree.leaves(expected), strict=True):
-        if shape_of(leaf).shape != wanted.shape:
+    for (path, leaf), other in zip(named, jax.tree.leaves(expected), strict=True):
+        shape, wanted = shape_of(leaf).shape, shape_of(other).shape
+        is_shorter = () < shape < wanted and shape[1:] == wanted[1:]
+        if shape != wanted and not (is_shorter and may_be_shorter):
+            grow = " If the table has grown, call grow_state(tx, params, state)."
             raise ValueError(
-                f"state{keystr(path)} has shape {shape_of(leaf).shape}, where these"
-                f" params need {wanted.shape}. {_REINIT}"
+                f"state{keystr(path)} has shape {shape}, where these params need"
+                f" {wanted}. {_REINIT}{grow if is_shorter else ''}"
             )
+
+
+def _unused_counts(tree: object) -> Iterator[int]:
+    """Numbers of rows that no axis in `tree` has."""
+    taken = {length for x in jax.tree.leaves(tree) for length in shape_of(x).shape}
+    return (count for count in itertools.count(7919) if count not in taken)
+
+
+def state_that_follows(
+    init: optax.TransformInitFn,
+    tree: TreeDef,
+    leaves: Sequence[object],
+    chosen: Collection[int],
+    state: optax.OptState,
+) -> list[bool]:
+    """For each leaf of `state`, whether it has a row for each of the chosen leaves'."""
+    count = next(_unused_counts((leaves, state)))
+    resized = [with_rows(x, count) if i in chosen else x for i, x in enumerate(leaves)]
+    probed = jax.tree.leaves(jax.eval_shape(init, tree.unflatten(resized)))
+    return [probe.shape[:1] == (count,) for probe in probed]
 
 
 def tables_of_state(
@@ -79,10 +104,7 @@ def tables_of_state(
     the same rows. Each table is given a number of rows that nothing else has, and the
     shapes that `init` then produces show where the rows went.
     """
-    shapes = [shape_of(x).shape for x in jax.tree.leaves((tables, state))]
-    taken = {length for shape in shapes for length in shape}
-    unused = (count for count in itertools.count(7919) if count not in taken)
-    counts = list(itertools.islice(unused, len(tables)))
+    counts = list(itertools.islice(_unused_counts((tables, state)), len(tables)))
     resized = [
         jax.tree.map(lambda x, count=count: with_rows(x, count), table)
         for table, count in zip(tables, counts, strict=True)

@@ -12,6 +12,7 @@ from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
+from jaxopt_pd._optim import resetting
 from jaxopt_pd._rows.guard import Advising
 
 # One float32 normal takes few enough values that a row noised by a single draw could be
@@ -48,6 +49,18 @@ class DeferredTable(_Fields, metaclass=Advising):
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"DeferredTable has no {name}: {self.advice}.")
+
+    def _stored_rows(self) -> jax.Array:
+        return jnp.asarray(checked(self).unpaid)
+
+    def _with_rows(self, rows: jax.Array, values: jax.Array) -> "DeferredTable":
+        """For `reset_rows`. Under `dpsgd` the values would replace past noise too."""
+        settled = jnp.broadcast_to(self.variance, (len(rows), 2))
+        return self._replace(
+            unpaid=resetting.set_rows(self.unpaid, rows, values),
+            paid=resetting.set_rows(self.paid, rows, settled),
+            draws=self.draws + 1,  # A read from before must not be stored over them.
+        )
 
     def __repr__(self) -> str:
         shape = getattr(self.unpaid, "shape", None)

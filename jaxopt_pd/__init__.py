@@ -2,10 +2,14 @@
 
 from jaxopt_pd import paddle, privacy
 from jaxopt_pd._autodiff.grad import grad, value_and_grad
-from jaxopt_pd._ctr.lifecycle import feature_stats, shrink
+from jaxopt_pd._ctr.lifecycle import shrink
 from jaxopt_pd._ctr.optimizer import ctr_optimizer
+from jaxopt_pd._ctr.stats import feature_stats, with_feature_stats
 from jaxopt_pd._ctr.table import FeatureTable, Impressions
 from jaxopt_pd._ids.hashing import hash_ids
+from jaxopt_pd._ids.packing import pack_ids, unpack_ids
+from jaxopt_pd._ids.vocabulary import Vocabulary
+from jaxopt_pd._optim.resetting import grow_state, reset_rows
 from jaxopt_pd._optim.transform import sparse
 from jaxopt_pd._renorm.function import renorm
 from jaxopt_pd._renorm.rows import renorm_rows
@@ -29,15 +33,18 @@ __all__ = [
     "FeatureTable",
     "Impressions",
     "SparseRows",
+    "Vocabulary",
     "ctr_optimizer",
     "dpsgd",
     "elementwise_adagrad",
     "feature_stats",
     "ftrl",
     "grad",
+    "grow_state",
     "hash_ids",
     "lazy_dpsgd",
     "lookup",
+    "pack_ids",
     "paddle",
     "per_example_grad",
     "pmean",
@@ -45,6 +52,7 @@ __all__ = [
     "privatize",
     "renorm",
     "renorm_rows",
+    "reset_rows",
     "rowwise_adagrad",
     "rowwise_adagrad_v2",
     "rowwise_adam",
@@ -53,5 +61,7 @@ __all__ = [
     "sparse_adam",
     "sparse_sgd",
     "uniform_rows",
+    "unpack_ids",
     "value_and_grad",
+    "with_feature_stats",
 ]

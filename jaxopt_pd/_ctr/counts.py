@@ -10,6 +10,8 @@ from jaxopt_pd import _arrays, _kernels, _xla
 from jaxopt_pd._ctr.table import FeatureTable, Impressions
 from jaxopt_pd._rows import compensated
 
+_PRETRAINED = 2
+
 
 class Ledger(NamedTuple):
     """Rows of four numbers each, so that a step reads two arrays and not eight.
@@ -25,15 +27,28 @@ class Ledger(NamedTuple):
 
     @classmethod
     def empty(cls, table: FeatureTable) -> "Ledger":
-        """No counts yet. A vector that is not zero is taken as earned."""
+        """No counts yet. A vector that is not zero is taken as pretrained."""
         zero = jnp.zeros_like(table.weight, jnp.int32)
-        has_embedding = _arrays.any_in_row(table.embedding).astype(jnp.int32)
-        tags = Tags(zero, has_embedding, zero, zero).pack()
+        is_pretrained = _arrays.any_in_row(table.embedding).astype(jnp.int32)
+        tags = Tags(zero, is_pretrained * _PRETRAINED, zero, zero).pack()
         return cls(jnp.zeros(tags.shape, jnp.float32), tags)
+
+    def with_counts(self, show: jax.Array | None, click: jax.Array | None) -> "Ledger":
+        """A pretrained row that is given counts is judged by them from now on."""
+        columns = list(jnp.unstack(self.counts, axis=-1))
+        for i, given in enumerate((show, click)):
+            if given is not None:
+                zero = jnp.zeros_like(columns[i])
+                columns[i], columns[i + 2] = zero + given, zero
+        counts, tags = jnp.stack(columns, axis=-1), Tags.unpack(self.tags)
+        earned = jnp.minimum(tags.has_embedding, 1)
+        flags = jnp.where(_arrays.any_in_row(counts), earned, tags.has_embedding)
+        return Ledger(counts, tags._replace(has_embedding=flags).pack())
 
 
 class Tags(NamedTuple):
     slot: jax.Array
+    # 0 or 1. While a pretrained vector is spared, _PRETRAINED plus the shrinks so far.
     has_embedding: jax.Array
     unseen: jax.Array  # calls of shrink since the row was last shown
     evictions: jax.Array
@@ -116,6 +131,7 @@ def add_batch(
 
 def age(
     ledger: Ledger,
+    has_weight: jax.Array,
     is_broken: jax.Array,
     coefficients: jax.Array,
     decay: ArrayLike,
@@ -123,16 +139,20 @@ def age(
     max_unseen: ArrayLike,
 ) -> tuple[Ledger, jax.Array]:
     """Decays every row. Returns the new ledger, and which rows it evicted."""
-    tags = Tags.unpack(ledger.tags)
-    present = _arrays.any_in_row(ledger.counts) | (tags.has_embedding != 0)
-    present = present.astype(jnp.int32)
+    tags, is_counted = Tags.unpack(ledger.tags), _arrays.any_in_row(ledger.counts)
+    is_present = is_counted | has_weight | (tags.has_embedding != 0)
+    spared_for = tags.has_embedding - _PRETRAINED
+    is_spared = _arrays.in_range(spared_for, max_unseen)
+    # A row that has weights and was never shown has no score to be judged by.
+    is_judged = ~is_spared & (is_counted | ~is_present)
     counts = ledger.counts * jnp.asarray(decay, jnp.float32)
-    evicted = (score(counts, coefficients) < threshold) | (tags.unseen >= max_unseen)
-    evicted |= is_broken
-    kept = (~evicted).astype(jnp.int32)
+    evicted = is_judged & (score(counts, coefficients) < threshold)
+    evicted |= (tags.unseen >= max_unseen) | is_broken
+    present, kept = is_present.astype(jnp.int32), (~evicted).astype(jnp.int32)
+    earned = jnp.minimum(tags.has_embedding, 1)
     tags = Tags(
         slot=tags.slot * kept,
-        has_embedding=tags.has_embedding * kept,
+        has_embedding=jnp.where(is_spared, tags.has_embedding + 1, earned) * kept,
         unseen=(tags.unseen + present) * kept,
         evictions=tags.evictions + present * (1 - kept),
     )

@@ -1,72 +1,53 @@
-"""Looking at the table's counts, and evicting stale rows."""
+"""Evicting stale rows."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Protocol, Self, TypeVar, overload, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._ctr import counts
-from jaxopt_pd._ctr.optimizer import CtrState
-from jaxopt_pd._ctr.table import FeatureTable, is_table
+from jaxopt_pd._ctr.stats import ctr_states, is_ledger, with_ledgers
+from jaxopt_pd._ctr.table import is_table
 from jaxopt_pd._optim import layout
 
 
-class FeatureStats(NamedTuple):
-    show: jax.Array
-    click: jax.Array
-    slot: jax.Array
-    has_embedding: jax.Array
+@runtime_checkable
+class _Vocabulary(Protocol):
+    @property
+    def ids(self) -> jax.Array: ...
+
+    def remove(self, rows: jax.Array) -> Self: ...
 
 
-def _is_ledger(node: object) -> bool:
-    return isinstance(node, counts.Ledger)
+_Vocabularies = TypeVar("_Vocabularies")
 
 
-def _is_ctr(node: object) -> bool:
-    return isinstance(node, CtrState)
-
-
-def _ctr_states(state: optax.OptState) -> list[CtrState]:
-    found = [x for x in layout.named_tuples(state) if isinstance(x, CtrState)]
-    if not found:
-        raise ValueError(
-            "state must be, or contain, that of ctr_optimizer or paddle.heter_ps, got"
-            f" {type(state).__name__}."
-        )
-    return found
-
-
-def feature_stats(state: optax.OptState) -> Any:
-    """What the show/click table knows of each row.
-
-    Args:
-        state: The state of `ctr_optimizer`, also within a chain or a partition.
-
-    Returns:
-        A named tuple of the arrays `show`, `click`, `slot` and `has_embedding`. For a
-        tree of params, a tree like it, with None in place of what is not a table.
-    """
-
-    def stats(*nodes: object) -> FeatureStats | None:
-        ledger = next((x for x in nodes if isinstance(x, counts.Ledger)), None)
-        if ledger is None:
-            return None
-        tags, totals = counts.Tags.unpack(ledger.tags), jnp.asarray(ledger.counts)
-        return FeatureStats(
-            totals[..., 0], totals[..., 1], tags.slot, tags.has_embedding != 0
-        )
-
-    def is_end(node: object) -> bool:
-        return _is_ledger(node) or isinstance(node, optax.MaskedNode | FeatureTable)
-
-    trees = [ctr.ledgers for ctr in _ctr_states(state)]
-    return jax.tree.map(stats, *trees, is_leaf=is_end)
-
-
+@overload
+def shrink(
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    state: optax.OptState,
+    decay: ArrayLike = ...,
+    delete_threshold: ArrayLike = ...,
+    max_unseen: ArrayLike = ...,
+) -> tuple[optax.Params, optax.OptState]: ...
+@overload
+def shrink(
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    state: optax.OptState,
+    decay: ArrayLike = ...,
+    delete_threshold: ArrayLike = ...,
+    max_unseen: ArrayLike = ...,
+    *,
+    vocabulary: _Vocabularies,
+) -> tuple[optax.Params, optax.OptState, _Vocabularies]: ...
 def shrink(
     tx: optax.GradientTransformation,
     params: optax.Params,
@@ -74,13 +55,19 @@ def shrink(
     decay: ArrayLike = 0.98,
     delete_threshold: ArrayLike = 0.8,
     max_unseen: ArrayLike = 30,
-) -> tuple[optax.Params, optax.OptState]:
+    *,
+    vocabulary: object = None,
+) -> tuple[Any, ...]:
     """Decays the counts and evicts stale rows. It costs the whole table.
 
     An evicted row is as if never seen: its weights are zero and all its optimizer state
     is fresh. If it earns a vector again, that is a new draw. A row whose weights or
     state are not finite is evicted too. Each call also ages the rows, which Paddle does
     in its daily save.
+
+    No score evicts a pretrained row during its first `max_unseen` calls, unless
+    `with_feature_stats` has given it counts. Pretrained is a row whose vector was not
+    zero at `tx.init`, or one with a weight that has not been shown yet.
 
     Args:
         tx: The whole optimizer: `ctr_optimizer`, or a chain or partition that holds it.
@@ -89,15 +76,45 @@ def shrink(
         decay: Multiplies shows and clicks.
         delete_threshold: A row whose score is below it after the decay is evicted.
         max_unseen: So is a row that was not shown during the last so many calls.
+        vocabulary: The `Vocabulary` that gives the table its rows, to free those that
+            are evicted. For several tables, a tree of them like params; or one that all
+            share, which frees a row that all have evicted.
 
     Returns:
-        The new `(params, state)`.
+        The new `(params, state)`, or with a vocabulary `(params, state, vocabulary)`.
     """
     _checks.number("decay", decay, at_least=0, at_most=1)
     _checks.number("delete_threshold", delete_threshold, finite=False)
     _checks.number("max_unseen", max_unseen, at_least=1, finite=False)
-    _ctr_states(state)
-    return _shrink(tx.init, params, state, (decay, delete_threshold, max_unseen))
+    ctr_states(state)
+    settings = decay, delete_threshold, max_unseen
+    params, state, evicted = _shrink(tx.init, params, state, settings)
+    if vocabulary is None:
+        return params, state
+    paths = [path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_table)]
+    by_table = {p: x for p, x in zip(paths, evicted, strict=True) if x is not None}
+    return params, state, _freed(vocabulary, by_table)
+
+
+def _freed(vocabularies: object, evicted: Mapping[KeyPath, jax.Array]) -> object:
+    def free(path: KeyPath, vocabulary: object) -> object:
+        masks = [rows for at, rows in evicted.items() if at[: len(path)] == path]
+        if not masks or not isinstance(vocabulary, _Vocabulary):
+            raise ValueError(
+                "vocabulary must be a Vocabulary, or a tree like params with one for"
+                f" each FeatureTable, got {type(vocabulary).__name__} at"
+                f" vocabulary{keystr(path)}."
+            )
+        if (lengths := set(map(len, masks))) != {len(vocabulary.ids)}:
+            raise ValueError(
+                f"vocabulary{keystr(path)} has {len(vocabulary.ids)} rows, and its"
+                f" tables {sorted(lengths)}. Grow them to the same number."
+            )
+        return vocabulary.remove(functools.reduce(jnp.logical_and, masks))
+
+    return jax.tree.map_with_path(
+        free, vocabularies, is_leaf=lambda node: isinstance(node, _Vocabulary)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -106,7 +123,7 @@ def _shrink(
     params: optax.Params,
     state: optax.OptState,
     settings: tuple[ArrayLike, ArrayLike, ArrayLike],
-) -> tuple[optax.Params, optax.OptState]:
+) -> tuple[optax.Params, optax.OptState, list[jax.Array | None]]:
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
     leaves, state_tree = jax.tree.flatten(state)
     followed = layout.tables_of_state(init, tree, [table for _, table in named], state)
@@ -120,13 +137,18 @@ def _shrink(
         if i is not None:  # A running minimum, say, starts at infinity.
             broken[named[i][0]].append(~jnp.isfinite(leaf) & (leaf != fresh))
 
-    ledgers, evicted = {}, {}
-    for ctr in _ctr_states(state):
-        for path, ledger in jax.tree.leaves_with_path(ctr.ledgers, is_leaf=_is_ledger):
+    ledgers, evicted, by_path = {}, {}, dict(named)
+    for ctr in ctr_states(state):
+        for path, ledger in jax.tree.leaves_with_path(ctr.ledgers, is_leaf=is_ledger):
             each = map(_arrays.any_in_row, broken[path])
             is_broken = functools.reduce(jnp.logical_or, each)
-            aged = counts.age(ledger, is_broken, ctr.coefficients, *settings)
-            ledgers[path], evicted[path] = aged
+            ledgers[path], evicted[path] = counts.age(
+                ledger,
+                by_path[path].weight != 0,
+                is_broken,
+                ctr.coefficients,
+                *settings,
+            )
 
     gone = [evicted.get(path) for path, _ in named]
     tables = [
@@ -144,13 +166,4 @@ def _shrink(
             leaves, jax.tree.leaves(init(params)), followed, strict=True
         )
     )
-
-    def with_ledgers(node: object) -> object:
-        if not isinstance(node, CtrState):
-            return node
-        aged = jax.tree.map_with_path(
-            lambda path, _: ledgers[path], node.ledgers, is_leaf=_is_ledger
-        )
-        return node._replace(ledgers=aged)
-
-    return params, jax.tree.map(with_ledgers, state, is_leaf=_is_ctr)
+    return params, with_ledgers(state, ledgers), gone

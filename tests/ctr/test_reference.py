@@ -5,7 +5,7 @@ import pytest
 
 import jaxopt_pd as jpd
 from tests.helpers import assert_close, jit_apply, load, recordings
-from tests.rules.paddle_rules import paddle_state, rule_from
+from tests.rules.paddle_rules import paddle_state, table_optimizer
 
 KEY = jax.random.key(0)
 
@@ -67,15 +67,7 @@ def test_heter_ps(name):
 @pytest.mark.parametrize("name", recordings("table_*"))
 def test_life_cycle(name):
     r = load(name)
-    tx = jpd.ctr_optimizer(
-        KEY,
-        weight=rule_from(r, "hp_embed_"),
-        embedding=rule_from(r, "hp_embedx_"),
-        threshold=r["hp_embedx_threshold"],
-        nonclick_coeff=r["hp_nonclk_coeff"],
-        click_coeff=r["hp_click_coeff"],
-        scale_by_show=r["hp_show_scale"] or name == "table_sparse_shared",
-    )
+    tx = table_optimizer(r)
     rows, dim, full = len(r["in_keys"]), r["hp_dim"], r["out_value"].shape[-1]
     table = jpd.FeatureTable.zeros(rows, dim)
     state = tx.init(table)

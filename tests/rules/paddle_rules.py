@@ -1,5 +1,6 @@
 """Between the recordings' rules and ours."""
 
+import jax
 import numpy as np
 
 import jaxopt_pd as jpd
@@ -30,3 +31,15 @@ def paddle_state(state, recording, prefix, rows):
         steps = columns.pop()
         columns += [recording[prefix + ADAM[b]] ** (steps + 1) for b in ("b1", "b2")]
     return np.concatenate([np.zeros((rows, 0)), *columns], axis=1)
+
+
+def table_optimizer(r):
+    return jpd.ctr_optimizer(
+        jax.random.key(0),
+        weight=rule_from(r, "hp_embed_"),
+        embedding=rule_from(r, "hp_embedx_"),
+        threshold=r["hp_embedx_threshold"],
+        nonclick_coeff=r["hp_nonclk_coeff"],
+        click_coeff=r["hp_click_coeff"],
+        scale_by_show=r["hp_show_scale"] or r["hp_accessor"] == "SparseAccessor",
+    )

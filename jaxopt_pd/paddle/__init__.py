@@ -1,5 +1,6 @@
-"""Two of Paddle's kernels with their quirks, for those who port a run."""
+"""For porting a run: Paddle's saved tables, and two kernels with their quirks."""
 
+from jaxopt_pd.paddle._loading import load_table
 from jaxopt_pd.paddle._quirks import dpsgd, heter_ps
 
-__all__ = ["dpsgd", "heter_ps"]
+__all__ = ["dpsgd", "heter_ps", "load_table"]

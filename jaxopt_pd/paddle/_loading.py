@@ -1,0 +1,280 @@
+"""From the rows of a saved table to params, state and a vocabulary."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxopt_pd import _checks, _kernels
+from jaxopt_pd._ctr import counts, stats
+from jaxopt_pd._ctr.table import FeatureTable
+from jaxopt_pd._ids.packing import pack_ids
+from jaxopt_pd._ids.vocabulary import Vocabulary
+from jaxopt_pd._optim import layout
+from jaxopt_pd._rules.adagrad import AdagradState
+from jaxopt_pd._rules.adam import AdamState
+from jaxopt_pd._rules.ftrl import FtrlState
+from jaxopt_pd._rules.sgd import SgdState
+from jaxopt_pd.paddle import _parts
+
+_SLOT, _UNSEEN, _DELTA_SCORE, _SHOW, _CLICK, _WEIGHT = range(6)
+# The state of each rule, in the order of the file. Adam's two powers follow.
+_FIELDS = {SgdState: (), AdagradState: ("g2sum",), AdamState: ("mu", "nu")}
+_NUMBERS_AT_ONCE = 2**18
+Betas = float | tuple[float, float]
+
+
+def load_table(
+    folder: str | os.PathLike[str],
+    tx: optax.GradientTransformation,
+    *,
+    dim: int,
+    num_rows: int | None = None,
+    b1: Betas = 0.9,
+    b2: Betas = 0.999,
+) -> tuple[FeatureTable, optax.OptState, Vocabulary]:
+    """Reads a table that Paddle's `MemorySparseTable` saved, in any mode.
+
+    It loads ids, weights, vectors, slots, counts, ages and the rules' state. The files
+    do not name their rules, so `tx` must. They hold no global step, so a schedule
+    starts at 0. Memory is that of the result.
+
+    Args:
+        folder: Holds the plain or gzipped parts of one table, at any depth.
+        tx: A `ctr_optimizer` with the table's rules, or a chain that holds one.
+        dim: The width of the vectors, Paddle's `embedx_dim`.
+        num_rows: Rows of the result. By default there is one for each id, and none
+            free.
+        b1: The `b1` of the Adam rules, or a pair for the weight's and the embedding's.
+            A row's count of steps is recovered from the stored powers.
+        b2: Likewise.
+
+    Returns:
+        `(params, state, vocabulary)`. Rows are in the order of the files, and the ids
+        are those of `pack_ids` without a field.
+
+    Raises:
+        ValueError: Naming the file and the line, if one is cut or malformed, repeats a
+            key, or does not fit `tx` and `dim`.
+    """
+    dim, files = _checks.integer("dim", dim, 1), _parts.find(folder)
+    blank = jax.eval_shape(lambda: tx.init(FeatureTable.zeros(1, dim)))
+    betas = zip(_pair("b1", b1), _pair("b2", b2), strict=True)
+    scalar = _Rule("weight", _rule_state(blank, "weight"), next(betas), _WEIGHT + 1)
+    vector_state = _rule_state(blank, "embedding")
+    vector = _Rule("embedding", vector_state, next(betas), scalar.stop + dim)
+    expected = (
+        f"That is 6, {scalar.stop - scalar.start} of the weight's state, dim={dim}, and"
+        f" {vector.stop - vector.start} of the embedding's state. Give the table's dim"
+        " and rules, or copy the file again."
+    )
+    if num_rows is None:
+        num_rows = max(sum(1 for _ in _parts.lines(files)), 1)
+
+    params = FeatureTable.zeros(num_rows, dim)
+    result = params, tx.init(params), Vocabulary.empty(num_rows)
+    length = min(-(-_NUMBERS_AT_ONCE // vector.stop), num_rows)
+    lines, start = _parts.lines(files), 0
+    while block := list(itertools.islice(lines, length)):
+        if start + len(block) > num_rows:
+            total = start + len(block) + sum(1 for _ in lines)
+            raise ValueError(
+                f"num_rows must be at least the table's {total} ids, got {num_rows}."
+            )
+        parsed = _parts.parse(block, scalar.stop, vector.stop, expected)
+        rows = _rows(block, parsed, scalar, vector)
+        keys = np.pad(
+            pack_ids(parsed.keys),
+            ((0, length - len(block)), (0, 0)),
+            constant_values=2**32 - 1,
+        )
+        result, given = _store(
+            result, keys, jax.tree.map(functools.partial(_pad, length), rows)
+        )
+        _check_keys(block, np.asarray(given), start)
+        start += len(block)
+    params, state, vocabulary = result
+    return (
+        params,
+        state,
+        vocabulary._replace(
+            calls=jnp.zeros_like(vocabulary.calls),
+            last_seen=jnp.zeros_like(vocabulary.last_seen),
+        ),
+    )
+
+
+def _pair(name: str, value: Betas) -> tuple[float, float]:
+    pair = tuple(value) if isinstance(value, Sequence) else (value, value)
+    if len(pair) != 2:
+        raise ValueError(f"{name} must be a number or a pair of them, got {value!r}.")
+    for beta in pair:
+        _checks.number(name, beta, at_least=0, below=1)
+    return pair[0], pair[1]
+
+
+def _is_rule(node: object) -> bool:
+    return isinstance(node, (*_FIELDS, FtrlState))
+
+
+def _rule_state(state: optax.OptState, part: str) -> Any:
+    tables = [x for x in layout.named_tuples(state) if stats.is_ctr(x)]
+    if len(tables) != 1:
+        raise ValueError(
+            "tx must be a ctr_optimizer, or a chain that holds one, got an optimizer"
+            f" whose state is a {type(state).__name__}."
+        )
+    found = list(filter(_is_rule, layout.named_tuples(getattr(tables[0], part))))
+    if len(found) != 1 or type(found[0]) not in _FIELDS:
+        raise ValueError(
+            f"The {part} optimizer of tx must be one of the rules that Paddle's table"
+            " has (sparse_sgd, an AdaGrad or an Adam of jaxopt_pd), got the states"
+            f" {[type(x).__name__ for x in found]}. To change rules, load with the"
+            " table's own, and then call the new optimizer's init and"
+            " with_feature_stats."
+        )
+    return found[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    """Where a rule's state is in a line. `blank` has the shapes for one row."""
+
+    part: str
+    blank: Any
+    betas: tuple[float, float]
+    start: int
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        names = _FIELDS[type(self.blank)]
+        return {name: getattr(self.blank, name).shape[1:] for name in names}
+
+    @property
+    def stop(self) -> int:
+        powers = 2 if isinstance(self.blank, AdamState) else 0
+        return self.start + sum(map(math.prod, self.shapes.values())) + powers
+
+    def read(
+        self, block: Sequence[_parts.Line], numbers: np.ndarray, is_stored: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        fields, at = {}, self.start
+        for name, shape in self.shapes.items():
+            stop = at + math.prod(shape)
+            fields[name], at = numbers[:, at:stop].reshape(-1, *shape), stop
+        if isinstance(self.blank, AdamState):
+            powers = np.where(is_stored[:, None], numbers[:, at : at + 2], self.betas)
+            fields["row_count"] = self._steps(block, powers)
+        return fields
+
+    def _steps(self, block: Sequence[_parts.Line], powers: np.ndarray) -> np.ndarray:
+        """After t steps Paddle holds each beta to the power t + 1, or about 0."""
+        betas, tiny = np.float64(np.float32(self.betas)), np.finfo(np.float32).tiny
+        slowest = np.maximum(powers[:, betas.argmax()], tiny)
+        exponents = np.rint(np.log(slowest) / np.log(max(betas.max(), tiny))).clip(
+            1, 2**30
+        )
+        fits = (abs(betas[None] ** exponents[:, None] - powers) < 1e-4).all(axis=1)
+        if not fits.all():
+            raise block[fits.argmin()].error(
+                f"expected the {self.part}'s Adam to hold like powers of"
+                f" b1={self.betas[0]} and b2={self.betas[1]}, got"
+                f" {powers[fits.argmin()].round(6).tolist()}. Give load_table the"
+                " table's b1 and b2."
+            )
+        return exponents.astype(np.int32) - 1
+
+
+class _Rows(NamedTuple):
+    table: FeatureTable
+    ledger: counts.Ledger
+    weight_state: dict[str, np.ndarray]
+    embedding_state: dict[str, np.ndarray]
+
+
+def _rows(
+    block: Sequence[_parts.Line], parsed: _parts.Block, scalar: _Rule, vector: _Rule
+) -> _Rows:
+    numbers = parsed.numbers
+    whole = numbers[:, [_SLOT, _UNSEEN]]
+    fits = ((whole == np.rint(whole)) & (abs(whole) < 2**31)).all(axis=1)
+    if not fits.all():
+        raise block[fits.argmin()].error(
+            "expected a whole slot and a whole number of unseen days after the key, got"
+            f" {whole[fits.argmin()].tolist()}. Only tables of CtrCommonAccessor and"
+            " SparseAccessor can be loaded."
+        )
+    slot, unseen = whole.astype(np.int32).T
+    tags = counts.Tags(slot, parsed.is_long, unseen, np.zeros_like(slot))
+    totals = np.pad(numbers[:, [_SHOW, _CLICK]], ((0, 0), (0, 2)))
+    return _Rows(
+        FeatureTable(numbers[:, _WEIGHT], numbers[:, scalar.stop : vector.start]),
+        counts.Ledger(totals, np.stack(tags, axis=-1)),
+        scalar.read(block, numbers, np.ones_like(parsed.is_long)),
+        vector.read(block, numbers, parsed.is_long),
+    )
+
+
+def _pad(length: int, x: np.ndarray) -> np.ndarray:
+    return np.pad(x, [(0, length - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+
+_Result = tuple[FeatureTable, optax.OptState, Vocabulary]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _store(
+    result: _Result, packed: jax.Array, rows: _Rows
+) -> tuple[_Result, jax.Array]:
+    params, state, vocabulary = result
+    ids, vocabulary = vocabulary.assign(packed)
+
+    def put(old: Any, new: object) -> Any:
+        return jax.tree.map(lambda x, y: _kernels.put(x, ids, y), old, new)
+
+    def in_rule(state: optax.OptState, fields: dict[str, np.ndarray]) -> optax.OptState:
+        def replace(node: Any) -> object:
+            if not _is_rule(node):
+                return node
+            return node._replace(
+                **{k: put(getattr(node, k), x) for k, x in fields.items()}
+            )
+
+        return jax.tree.map(replace, state, is_leaf=_is_rule)
+
+    def in_table(node: Any) -> object:
+        if not stats.is_ctr(node):
+            return node
+        return node._replace(
+            ledgers=put(node.ledgers, rows.ledger),
+            weight=in_rule(node.weight, rows.weight_state),
+            embedding=in_rule(node.embedding, rows.embedding_state),
+        )
+
+    state = jax.tree.map(in_table, state, is_leaf=stats.is_ctr)
+    return (put(params, rows.table), state, vocabulary), ids
+
+
+def _check_keys(block: Sequence[_parts.Line], rows: np.ndarray, start: int) -> None:
+    """Each new key takes the next row."""
+    is_new = rows[: len(block)] == np.arange(start, start + len(block))
+    if is_new.all():
+        return
+    line = block[is_new.argmin()]
+    key = line.text.split()[0].decode()
+    if rows[is_new.argmin()] < 0:
+        raise line.error(
+            f"expected a key other than {key}, which is padding. Delete the line."
+        )
+    raise line.error(
+        f"expected each key once, got {key} again. Keep the parts of one save alone in"
+        " the folder, either plain or gzipped."
+    )

@@ -1,0 +1,207 @@
+import gzip
+import shutil
+import tracemalloc
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_pd as jpd
+from jaxopt_pd.paddle import _loading
+from tests.helpers import (
+    REFERENCE,
+    apply,
+    assert_close,
+    assert_identical,
+    load,
+    recordings,
+)
+from tests.rules.paddle_rules import paddle_state, table_optimizer
+
+KEY = jax.random.key(0)
+
+
+def stored_rows(r, loaded):
+    """Paddle's columns but for the delta score, for each key of the recording."""
+    table, state, vocab = loaded
+    stats, count = jpd.feature_stats(state), len(table.weight)
+    columns = [
+        *(stats.slot, state.ledgers.tags[:, 2], stats.show, stats.click, table.weight),
+        paddle_state(state.weight, r, "hp_embed_", count),
+        table.embedding,
+        paddle_state(state.embedding, r, "hp_embedx_", count)
+        * np.asarray(stats.has_embedding)[:, None],
+    ]
+    rows = np.asarray(vocab.find(jpd.pack_ids(r["in_keys"])))
+    return np.column_stack(columns)[rows] * (rows >= 0)[:, None], rows
+
+
+def load_event(name, event, **options):
+    r = load(name)
+    tx, folder = table_optimizer(r), REFERENCE / name / event
+    return r, tx, jpd.paddle.load_table(folder, tx, dim=r["hp_dim"], **options)
+
+
+@pytest.mark.parametrize("name", recordings("table_*"))
+def test_a_checkpoint_loads_as_in_paddle(name):
+    r, _, loaded = load_event(name, "event22_save0")
+    values, rows = stored_rows(r, loaded)
+    assert_close(values, np.delete(r["out_reloaded_value"], 2, axis=1), 2e-6)
+    lengths = r["out_reloaded_length"]
+    assert sorted(rows[lengths > 0]) == list(range(len(loaded[0].weight)))
+    assert (rows[lengths == 0] == -1).all()
+    has_vector = jpd.feature_stats(loaded[1]).has_embedding[rows] & (rows >= 0)
+    np.testing.assert_array_equal(has_vector, lengths == lengths.max())
+    assert not loaded[2].idle.any()
+
+
+@pytest.mark.parametrize("name", recordings("table_*"))
+@pytest.mark.parametrize("event", ["event23_save1", "event25_save2"])
+def test_other_modes_load_the_rows_that_were_written(name, event):
+    r, _, loaded = load_event(name, event, num_rows=40)
+    (values, rows), t = stored_rows(r, loaded), int(event[5:7])
+    np.testing.assert_array_equal(rows >= 0, r["out_saved"][t])
+    expected = np.delete(r["out_value"][t], 2, axis=1)
+    assert_close(values[rows >= 0, :5], expected[rows >= 0, :5])
+
+
+def paddle_step(r, prefix, w, state, g, show):
+    """Paddle's formulas, on its own layout of state."""
+    hp = {k.removeprefix(prefix): v for k, v in r.items() if k.startswith(prefix)}
+    rule, lr, u = hp["rule"], hp["learning_rate"], g / show
+    if rule == "naive":
+        return w - lr * g
+    if rule == "adagrad_v2":
+        return w - lr * u / (np.sqrt(state + (u**2).mean(1, keepdims=True)) + 1e-8)
+    if "adagrad" in rule:
+        return w - lr * u * np.sqrt(hp["initial_g2sum"] / (hp["initial_g2sum"] + state))
+    (m, v), p1, p2 = np.split(state[:, :-2], 2, 1), state[:, -2:-1], state[:, -1:]
+    b1, b2 = hp["beta1_decay_rate"], hp["beta2_decay_rate"]
+    m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
+    return w - lr * np.sqrt(1 - p2) / (1 - p1) * m / (np.sqrt(v) + hp["ada_epsilon"])
+
+
+@pytest.mark.parametrize("name", recordings("table_*"))
+def test_a_loaded_table_takes_the_step_of_paddles_formulas(name):
+    r, tx, (table, state, vocab) = load_event(name, "event22_save0")
+    lengths, dim = r["out_reloaded_length"], r["hp_dim"]
+    is_long, short = lengths == lengths.max(), lengths[lengths > 0].min()
+    old = r["out_reloaded_value"][is_long].astype(np.float64)
+    rows = vocab.find(jpd.pack_ids(r["in_keys"][is_long]))
+    g = np.random.default_rng(0).normal(size=(len(rows), 1 + dim)).astype(np.float32)
+    grads = jpd.FeatureTable(
+        *(jpd.SparseRows(rows, x, len(table.weight)) for x in (g[:, 0], g[:, 1:]))
+    )
+    table, _ = apply(tx, grads, state, table, impressions=jpd.Impressions(rows, 1, 2))
+    show = 1 if name == "table_ctr_mixed" else 2
+    _, w, w_state, v, v_state = np.split(old, [5, 6, short, short + dim], axis=1)
+    expected = (
+        paddle_step(r, "hp_embed_", w, w_state, g[:, :1], show)[:, 0],
+        paddle_step(r, "hp_embedx_", v, v_state, g[:, 1:], show),
+    )
+    expected = [
+        np.clip(x, r[f"hp_{part}_min_bound"], r[f"hp_{part}_max_bound"])
+        for x, part in zip(expected, ("embed", "embedx"), strict=True)
+    ]
+    assert_close((table.weight[rows], table.embedding[rows]), expected, 1e-5)
+
+
+TX = jpd.ctr_optimizer(KEY)
+GOOD = b"5 1 0 0 9 1 0.5 2\n18446744073709551613 1 0 0 9 1 0.5 2 1e-05 -nan 3.25\n"
+
+
+def from_bytes(folder, data, tx=TX, name="part-000-00000", **options):
+    (folder / name).write_bytes(data)
+    return jpd.paddle.load_table(folder, tx, **{"dim": 2} | options)
+
+
+def test_line_ends_blank_lines_and_other_files_do_not_matter(tmp_path):
+    expected = from_bytes(tmp_path, GOOD)
+    assert jpd.unpack_ids(expected[2].ids).tolist() == [5, 2**64 - 3]
+    for name in ("_SUCCESS", ".part-000-00000.crc"):
+        (tmp_path / name).write_text("no numbers")
+    (tmp_path / "part-000-00001").touch()
+    for data in (
+        GOOD.replace(b"\n", b"\r\n\r\n"),
+        b"\xef\xbb\xbf\n" + GOOD.replace(b" ", b" \t") + b"  ",
+    ):
+        assert_identical(from_bytes(tmp_path, data), expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"7 1 0 0 9 1 0.5\n", "a key and 7 numbers, or 10 with a vector, got 6"),
+        (b"7 1 0 0 9 1 0.5 2.1", "a line break"),
+        (b"7 1 0 0 9 1 0,5 2\n", "7 numbers.*0,5"),
+        (b"7 1 0 0 9 1 \xff 2\n", "7 numbers"),
+        (b"1.2e+19 1 0 0 9 1 0.5 2\n", "decimal digits"),
+        (b"18446744073709551616 1 0 0 9 1 0.5 2\n", r"below 2\*\*64"),
+        (b"18446744073709551615 1 0 0 9 1 0.5 2\n", "padding"),
+        (b"5 1 0 0 9 1 0.5 2\n", "each key once, got 5"),
+        (b"7 0.3 0 0 9 1 0.5 2\n", "a whole slot"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, message):
+    with pytest.raises(
+        ValueError, match=f"part-000-00000, line 4: expected.*{message}"
+    ):
+        from_bytes(tmp_path, GOOD + b"\n" + line)
+
+
+def test_other_refusals(tmp_path):
+    with pytest.raises(FileNotFoundError, match="part-000-00000"):
+        jpd.paddle.load_table(tmp_path / "absent", TX, dim=2)
+    with pytest.raises(
+        ValueError, match=r"line 2: expected .* 11 with a vector.*dim=3"
+    ):
+        from_bytes(tmp_path, GOOD, dim=3)
+    with pytest.raises(ValueError, match="at least the table's 2 ids, got 1"):
+        from_bytes(tmp_path, GOOD, num_rows=1)
+    with pytest.raises(ValueError, match="must be a ctr_optimizer"):
+        from_bytes(tmp_path, GOOD, jpd.sparse_adam())
+    with pytest.raises(ValueError, match=r"weight optimizer .*FtrlState"):
+        from_bytes(tmp_path, GOOD, jpd.ctr_optimizer(KEY, weight=jpd.ftrl(0.1)))
+    with pytest.raises(ValueError, match="one save of one table"):
+        jpd.paddle.load_table(REFERENCE / "table_ctr_adagrad", TX, dim=8)
+    with pytest.raises(ValueError, match=r"00001.gz, line \d: expected more gzip"):
+        from_bytes(tmp_path, gzip.compress(GOOD)[:-12], name="part-000-00001.gz")
+
+
+def test_a_missing_shard_warns(tmp_path):
+    shutil.copytree(REFERENCE / "table_ctr_adagrad/event22_save0/000", tmp_path / "0")
+    (tmp_path / "0/part-000-00001").unlink()
+    with pytest.warns(UserWarning, match="no part for shard 1"):
+        jpd.paddle.load_table(tmp_path, TX, dim=8)
+
+
+def test_adams_steps_come_from_its_powers(tmp_path):
+    steps = [0, 1, 700, 9000, 10**6]
+    powers = np.cumprod(np.full((10**6 + 1, 2), [0.8, 0.995], np.float32), axis=0)
+    data = "".join(
+        f"{t} 1 0 0 9 1 0.5 0.1 0.2 {powers[t, 0]:g} {powers[t, 1]:g}\n" for t in steps
+    ).encode()
+    adam = jpd.sparse(optax.chain(optax.clip(1), jpd.sparse_adam(b1=0.8, b2=0.995)))
+    tx = optax.chain(jpd.ctr_optimizer(KEY, weight=adam))
+    with pytest.raises(ValueError, match=r"line 1: .* the table's b1 and b2"):
+        from_bytes(tmp_path, data, tx)
+    _, state, _ = from_bytes(tmp_path, data, tx, b1=(0.8, 0.9), b2=0.995)
+    found = optax.tree.get(state, "row_count").tolist()
+    assert found[:4] == steps[:4]
+    assert 0.995 ** found[4] < 1e-30
+
+
+@pytest.mark.runs_long
+def test_it_streams(tmp_path, monkeypatch):
+    monkeypatch.setattr(_loading, "_NUMBERS_AT_ONCE", 5000)
+    keys = np.arange(50_001, dtype=np.uint64) * 2**48 + 1
+    data = "".join(f"{k} 1 0 0 9 1 {i} 2 1 1 3\n" for i, k in enumerate(keys)).encode()
+    from_bytes(tmp_path, data)  # compiles
+    tracemalloc.start()
+    table, _, vocab = jpd.paddle.load_table(tmp_path, TX, dim=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(data) / 2
+    assert_identical(table.weight, np.arange(len(keys), dtype=np.float32))
+    assert_identical(jpd.unpack_ids(vocab.ids), keys)

@@ -52,5 +52,5 @@ $(VENV)/installed-%: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -e . -r benchmarks/requirements.txt \
 		$(if $(shell command -v nvidia-smi),'jax[cuda13]')
-	$(@D)/bin/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
+	$(@D)/bin/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@

@@ -185,6 +185,39 @@ def hashing() -> Iterator[Case]:
     yield Case("hash_ids, a million values", ours)
 
 
+def vocabulary() -> Iterator[Case]:
+    def ours(rows: int = MILLION, **settings: Any) -> Contender:
+        return Contender("raw_ids.vocabulary", {"rows": rows, **settings})
+
+    def peer(function: str, **settings: Any) -> Contender:
+        return _peer(f"raw_ids.{function}", rows=MILLION, **settings)
+
+    pair = {"rowwise_adagrad_v2": _table("rowwise_adagrad_v2"), "assign": ours()}
+    yield Case("assign beside a step", pair)
+    sizes = {f"{rows:,} rows": ours(rows) for rows in (200_000, 10 * MILLION)}
+    yield Case("assign by size", sizes)
+    contenders = {
+        "assign": ours(),
+        "assign, min_count=2": ours(min_count=2),
+        "find": ours(only_find=True),
+        "Python dict": peer("python_dict"),
+        "pandas get_indexer, which only finds": peer("pandas_index"),
+        "TensorFlow DenseHashTable": peer("tensorflow_table"),
+        "TorchRec, admitting at every step": peer("torchrec_collisions", interval=1),
+        "TorchRec, between admissions": peer("torchrec_collisions", interval=100),
+    }
+    yield Case("assign and its peers", contenders, 3)
+
+
+def loading() -> Iterator[Case]:
+    kinds = {"plain": {}, "gzip": {"suffix": ".gz"}, "Adam": {"rule": "sparse_adam"}}
+    ours = {
+        name: Contender("raw_ids.load_table", {"rows": MILLION, **settings})
+        for name, settings in kinds.items()
+    }
+    yield Case("load_table, a million rows of width 8", ours, rounds=3)
+
+
 def tiny() -> Iterator[Case]:
     """Each of our own functions once, so that they cannot rot."""
     sizes = {"tables": 2, "rows": 999, "width": 4, "batch": 8, "length": 3}
@@ -195,6 +228,8 @@ def tiny() -> Iterator[Case]:
         "mlp": _ours("private_mlp", library="jaxopt_pd"),
         "renorm": _ours("renorm", p=2, backward=True, rows=8),
         "hashing": _ours("hashing", strings=True, count=9),
+        "vocabulary": Contender("raw_ids.vocabulary", {"rows": 50_000}),
+        "loading": Contender("raw_ids.load_table", {"rows": 99}),
         "bags": _model("bags", "rowwise_adagrad_v2", **sizes),
         "chain": _table("chain of three in one sparse", 999, batch=64),
         "compile": _model("compiling", "sparse_sgd", tables=1),
@@ -214,5 +249,7 @@ SUITES = {
     "rows": rows,
     "shapes": shapes,
     "hashing": hashing,
+    "vocabulary": vocabulary,
+    "loading": loading,
     "compile": compiling,
 }

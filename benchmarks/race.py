@@ -94,7 +94,7 @@ def _start(contender: Contender, checked_steps: int) -> Any:
     first = _turn(0) / 1000
     for _ in range(checked_steps - 1):
         _turn(0)
-    weights = sample(runner.weights()) if checked_steps else None
+    weights = sample(runner.weights()) if checked_steps and runner.weights else None
     if runner.variants:
         min(runner.variants, key=lambda choose: (choose(), _turn(0.5))[1])()
     _turn(0.5)
@@ -129,8 +129,9 @@ def race(
             worker.submit(_start, contender, checked_steps).result()
             for worker, contender in zip(workers, contenders.values(), strict=True)
         ]
-        for _, weights in started[1:] if checked_steps else ():
-            np.testing.assert_allclose(weights, started[0][1], rtol=1e-3, atol=1e-5)
+        checked = [weights for _, weights in started if weights is not None]
+        for weights in checked[1:]:
+            np.testing.assert_allclose(weights, checked[0], rtol=1e-3, atol=1e-5)
         times: list[list[float]] = [[] for _ in workers]
         for _, i in itertools.product(range(rounds), range(len(workers))):
             time.sleep(0.03)  # The last contender's threads spin for a while.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-BATCHES = 256
+BATCHES, NEW_IDS = 256, 164
 EXAMPLES, FIELDS, WIDTH, HIDDEN = 1024, 26, 16, 256
 MLP_SIZES, MLP_BATCH = (784, 512, 512, 10), 256
 RATE, L1, L2 = 0.05, 0.01, 0.01
@@ -25,6 +25,19 @@ def ids(rows: int, shape: tuple[int, ...], distribution: str = "zipf") -> np.nda
         ranks = (rng.zipf(1.1, batch.shape) - 1) % rows
         batch[...] = ranks * 2_654_435_761 % rows
     return batches
+
+
+def raw_ids(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """64-bit ids that are known, and Zipf batches of them in which 2% are new.
+
+    The new ids of all batches fill the rows that the known ones leave.
+    """
+    rng, count = np.random.default_rng(3), rows - BATCHES * NEW_IDS
+    keys = rng.integers(0, 2**63 - 1, rows)
+    batches = keys[ids(count, (8192,))]
+    for batch, new in zip(batches, keys[count:].reshape(BATCHES, -1), strict=True):
+        batch[rng.choice(len(batch), NEW_IDS, replace=False)] = new
+    return keys[:count], batches
 
 
 def normal(*shape: int, scale: float = 1.0) -> np.ndarray:

@@ -40,6 +40,15 @@ def compute_ids_once(ids: jax.Array, other: jax.Array) -> jax.Array:
     return lax.div(ids, jnp.where(other < -1, other, 1))
 
 
+def read_once(x: jax.Array) -> jax.Array:
+    """Returns the floats `x`, each divided by a 1 that depends on it.
+
+    XLA would read a table again for each use of a few of its numbers, and a read that
+    no token waits for makes it copy the table.
+    """
+    return x / depend_on(jnp.isnan(x), jnp.int32(1)).astype(x.dtype)
+
+
 def rows_or_minus_zero(touched: jax.Array, step: jax.Array) -> jax.Array:
     """Adding minus zero changes no bit of any weight; plus zero would change -0.0.
 

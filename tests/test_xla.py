@@ -30,6 +30,16 @@ def bytes_of_a_step():
     return temp_bytes(step, TABLE, jax.eval_shape(tx.init, TABLE), IDS)
 
 
+def bytes_of_a_step_that_returns_a_row():
+    tx, grad = jpd.sparse_sgd(), jpd.grad(lambda t: (t[IDS].sum(), t[0]), has_aux=True)
+
+    def step(table, state):
+        grads, row = grad(table)
+        return *apply(tx, grads, state, table), row
+
+    return temp_bytes(step, TABLE, jax.eval_shape(tx.init, TABLE))
+
+
 def passes_over_an_unread_table():
     tx = jpd.sparse_sgd()
 
@@ -91,6 +101,7 @@ def rows_of_state_on_a_device():
             lambda touched, step: jnp.where(touched[:, None], step, -0.0),
             passes_over_an_unread_table,
         ),
+        ("read_once", lambda x: x, bytes_of_a_step_that_returns_a_row),
         ("compute_once", lambda x, other: x, draws_of_noise),
         ("compute_ids_once", lambda ids, other: ids, slices_of_the_index),
         (

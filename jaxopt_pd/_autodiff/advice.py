@@ -7,25 +7,41 @@ from jaxopt_pd._autodiff.program import Program
 
 # From this many numbers up, a pass over a leaf is worth a warning.
 _LARGE = 2**18
+# So is a gradient for each example, from this many numbers in all.
+_LARGE_IN_ALL = 2**25
 # A row that is so many times what a lookup reads of it is a table of its own.
 _STACKED = 256
+FIX = (
+    "Look its rows up first, and apply that use to them. If the use needs no gradient,"
+    " give it lax.stop_gradient of the leaf itself."
+)
 
 
 def obstacle(program: Program, leaf: int, *, allow_frozen: bool = True) -> str:
     """Names what reads all of a leaf, and what stands between it and a lookup."""
+    program = program.as_written
     whole = program.whole_reads(leaf, allow_frozen=allow_frozen)
     route = max((r.operations for r in program.routes[leaf]), key=len, default=())
     route = [name for name in route if name not in whole]
     return ", and then ".join(", ".join(names) for names in (whole, route) if names)
 
 
-def warn_if_stacked(program: Program, leaf: int, name: str) -> bool:
+def _is_large(shape: tuple[int, ...], examples: int) -> bool:
+    return math.prod(shape) >= _LARGE or math.prod(shape) * examples >= _LARGE_IN_ALL
+
+
+def _cost(examples: int) -> str:
+    return "the whole table" + f" for each of {examples} examples" * (examples > 1)
+
+
+def warn_if_stacked(program: Program, leaf: int, name: str, examples: int = 1) -> bool:
     """Whatever the form of the gradient, it has whole rows of the leading axis."""
     shape = program.shape(leaf)
-    if math.prod(shape) < _LARGE:
+    if not _is_large(shape, examples) or (len(shape) == 2 and shape[0] >= shape[1]):
         return False
     row_size = math.prod(shape[1:])
-    least = min((route.slice_size for route in program.routes[leaf]), default=row_size)
+    routes = program.as_written.routes[leaf]
+    least = min((route.slice_size for route in routes), default=row_size)
     if least * _STACKED > row_size:
         return False
     # A lookup may read one row of every field at once.
@@ -34,17 +50,19 @@ def warn_if_stacked(program: Program, leaf: int, name: str) -> bool:
     _checks.warn(
         f"params{name}, of shape {shape}, has rows of {row_size} numbers, of which a"
         f" lookup ({obstacle(program, leaf) or 'gather'}) reads {least}. A gradient"
-        " holds whole rows, so a step costs the whole table. Store it with one row for"
-        f" each id, in shape {(math.prod(shape) // width, width)}, and read stacked"
+        f" holds whole rows, so a step costs {_cost(examples)}. Store it with one row"
+        f" for each id, in shape {(math.prod(shape) // width, width)}, and read stacked"
         " tables as table[field * rows_per_field + ids]. Or give each its own leaf."
     )
     return True
 
 
-def warn_if_dense(program: Program, leaf: int, name: str, *, can_choose: bool) -> None:
+def warn_if_dense(
+    program: Program, leaf: int, name: str, examples: int = 1, *, can_choose: bool
+) -> None:
     """For a leaf with a dense gradient. With `can_choose`, `tables=` is an option."""
     shape = program.shape(leaf)
-    if math.prod(shape) < _LARGE or warn_if_stacked(program, leaf, name):
+    if not _is_large(shape, examples) or warn_if_stacked(program, leaf, name, examples):
         return
     choose = "Choose it with tables=, and its gradient will be sparse."
     if not program.uses[leaf]:
@@ -60,8 +78,8 @@ def warn_if_dense(program: Program, leaf: int, name: str, *, can_choose: bool) -
         cause, fix = "is looked up with no gradient", choose
     else:
         cause = f"feeds a lookup, but is read whole by {obstacle(program, leaf)}"
-        fix = "Look its rows up first, and apply that use to them."
+        fix = FIX
     _checks.warn(
         f"params{name}, of shape {shape}, {cause}, so its gradient is dense and a step"
-        f" may cost the whole table. {fix}"
+        f" may cost {_cost(examples)}. {fix}"
     )

@@ -120,8 +120,8 @@ def _check_table(program: Program, leaf: int, name: str) -> None:
     if program.whole_reads(leaf) or not program.shape(leaf):
         cause = advice.obstacle(program, leaf) or "it is a scalar"
         raise ValueError(
-            f"tables chooses params{name}, but fun reads all of it ({cause}). Apply"
-            " that use to the rows that were looked up, or leave it out of tables."
+            f"tables chooses params{name}, but fun reads all of it ({cause})."
+            f" {advice.FIX} Or leave it out of tables."
         )
     advice.warn_if_stacked(program, leaf, name)
 

@@ -102,7 +102,7 @@ def _visit(eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
         return [dataclasses.replace(results[0], is_table=True)]
     if name == "gather" and _picks_rows(eqn, source):
         return [Node(_gather(eqn, source, operands[1].value))]
-    if name in ("slice", "dynamic_slice") and not source.is_table:
+    if name in ("slice", "dynamic_slice"):
         return [_slice(results[0], source)]
     if eqn.primitive is _kernels.pool_p and (
         source.is_table or 0 not in source.row_axes
@@ -148,13 +148,19 @@ def _call(eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
 
 
 def _slice(result: Node, source: Node) -> Node:
-    """One position along an axis of rows is a lookup too."""
-    axes = [a for a in source.row_axes if result.shape[a] == 1 < source.shape[a]]
-    if not axes or not math.prod(result.shape):
+    """One position along an axis of rows is a lookup too, and so is a short window."""
+    cut = [a for a in source.row_axes if 0 < 2 * result.shape[a] <= source.shape[a]]
+    single = [axis for axis in cut if result.shape[axis] == 1]
+    if not cut or not math.prod(result.shape) or (single and source.is_table):
         return result
-    picks = Picks(1, dict.fromkeys(axes, jnp.zeros(1, jnp.int32)))
-    value = _typed(jax.typeof(result.value), Picker().pick(result, picks)[0])
-    return dataclasses.replace(result, value=value)
+    if single:
+        picks = Picks(1, dict.fromkeys(single, jnp.zeros(1, jnp.int32)))
+        value = Picker().pick(result, picks)[0]
+    else:
+        axis, length = min(cut), result.shape[min(cut)]
+        block = Picker().pick(result, Picks(length, {axis: _arrays.positions(length)}))
+        value = jnp.swapaxes(block, 0, axis + 1)[0]
+    return dataclasses.replace(result, value=_typed(jax.typeof(result.value), value))
 
 
 def _picks_rows(eqn: core.JaxprEqn, source: Node) -> bool:

@@ -158,6 +158,10 @@ def _passing(node: Node, picks: Picks) -> dict[int, jax.Array]:
     """The picks that can be handed on to the operands."""
     if node.eqn is None or not math.prod(node.shape):
         return {}
+    if node.eqn.primitive.name == "dot_general" and not node.row_axes:
+        # A layer's output is cheap whole, and its matrix must stay a product's operand.
+        if math.prod(node.shape) <= max(math.prod(x.shape) for x in node.operands):
+            return {}
     axes = set(picks.ids)
     if node.eqn.primitive.name not in _MOVES:
         axes = {a for a in axes if rowwise.origins(node.eqn, a) is not None}

@@ -12,8 +12,12 @@ from jaxopt_pd._autodiff.survey import Use, survey
 
 
 class Program:
-    def __init__(self, traced: core.ClosedJaxpr) -> None:
-        self.traced = traced
+    """`as_written` is the program that this one was rewritten from, or itself."""
+
+    def __init__(
+        self, traced: core.ClosedJaxpr, as_written: "Program | None" = None
+    ) -> None:
+        self.traced, self.as_written = traced, as_written or self
         self.uses: list[list[Use]] = [[] for _ in traced.in_avals]
         for use in survey(traced):
             self.uses[use.leaf].append(use)
@@ -59,7 +63,7 @@ class Program:
         tables = [i for i in tables if self.whole_reads(i, allow_frozen=False)]
         if not tables or not (tables := self._may_be_hoisted.intersection(tables)):
             return self
-        return Program(hoist_lookups(self.traced, tables))
+        return Program(hoist_lookups(self.traced, tables), self)
 
     def hoisted_where_it_helps(self, leaves: Collection[int]) -> "Program":
         """`hoisted`, for those that nothing then reads whole."""

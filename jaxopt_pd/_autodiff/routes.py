@@ -16,6 +16,8 @@ from jaxopt_pd._autodiff import jaxprs
 
 # A piece of a parameter with so many numbers may be a table itself.
 _TABLE_SIZE = 2**13
+# A window of rows is a lookup if so many fit into what it is cut from.
+_WINDOWS = 16
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 # Their jaxprs combine two numbers, and are not called on the operands.
 _COMBINERS = ("scatter", "reduce", "select_and")
@@ -99,9 +101,10 @@ class _Search:
             ):
                 return [_Flow(is_activation=True)] * len(eqn.outvars)
             if eqn.primitive.name in _PRODUCTS:
-                if not all(flow.leaves for flow in given):
+                if not all(flow.leaves for flow in given) and not _mixes_rows(eqn):
                     return [_Flow(is_activation=True)]
-                given = [given[sizes.index(max(sizes))]]
+                pairs = zip(given, sizes, strict=True)
+                given = [max(pairs, key=lambda x: (bool(x[0].leaves), x[1]))[0]]
         leaves = _through(eqn, _join(given)).leaves
 
         def result(var: core.Var) -> _Flow:
@@ -112,6 +115,12 @@ class _Search:
             return _Flow({leaf: leaves[leaf] for leaf in fit} if is_kept else {})
 
         return list(map(result, eqn.outvars))
+
+
+def _mixes_rows(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a square matrix times a tall one, as a graph's layer is."""
+    left, right = jaxprs.operand_shapes(eqn)
+    return len(right) == 2 and left == (right[0], right[0]) and right[0] > 4 * right[1]
 
 
 def _size(atom: jaxprs.Atom) -> int:
@@ -143,5 +152,7 @@ def _slice_size(eqn: core.JaxprEqn, loose: bool) -> int:
     shape, result = jaxprs.operand_shapes(eqn)[0], jaxprs.type_of(eqn.outvars[0])
     sizes = eqn.params.get("slice_sizes", result.shape)
     picks_one = any(size == 1 < n for size, n in zip(sizes, shape, strict=True))
+    is_window = bool(shape) and sizes[0] * (2 if loose else _WINDOWS) <= shape[0]
     is_permutation = result.size == math.prod(shape)
-    return math.prod(sizes) if picks_one and (loose or not is_permutation) else 0
+    is_lookup = (picks_one or is_window) and (loose or not is_permutation)
+    return math.prod(sizes) if is_lookup else 0

@@ -1,16 +1,19 @@
 """Operations that move positions, spelled with the few that picking can follow."""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxopt_pd import _kernels
+from jaxopt_pd import _arrays, _checks, _kernels
 from jaxopt_pd._autodiff import jaxprs
 
+_FEW = 4
 Spelling = Callable[..., object]  # from the operands to the results
 
 
@@ -37,8 +40,10 @@ def spell(eqn: core.JaxprEqn) -> Spelling | None:
         return lambda x: _tile(x, params["reps"]).reshape(shape)
     if name == "pad" and all(min(c) >= 0 == c[2] for c in params["padding_config"]):
         return lambda x, fill: _pad(x, fill, params["padding_config"])
-    if name == "scatter" and _sets_one_row(eqn):
-        return lambda *operands: _set_row(*operands, mode=params["mode"])
+    if name == "dynamic_update_slice":
+        return lambda x, window, *starts: _set_window(x, window, starts, clips=True)
+    if name == "scatter" and _sets_few_windows(eqn):
+        return lambda *operands: _set_windows(eqn, *operands)
     return None
 
 
@@ -65,21 +70,51 @@ def _pad(
     return x
 
 
-def _sets_one_row(eqn: core.JaxprEqn) -> bool:
+def _sets_few_windows(eqn: core.JaxprEqn) -> bool:
+    """As `x.at[:2].set(...)` does, or `x.at[few_rows].set(...)`."""
     dimensions = eqn.params["dimension_numbers"]
-    table, index, row = jaxprs.operand_shapes(eqn)
+    _, (*lead, _), updates = jaxprs.operand_shapes(eqn)
     return (
-        (index, row) == ((1,), table[1:])
-        and tuple(dimensions.scatter_dims_to_operand_dims) == (0,)
-        and tuple(dimensions.inserted_window_dims) == (0,)
+        math.prod(lead) <= _FEW
+        and math.prod(updates) > 0
+        and tuple(dimensions.update_window_dims)
+        == tuple(range(len(lead), len(updates)))
+        and not dimensions.operand_batching_dims
     )
 
 
-def _set_row(
-    table: jax.Array, index: jax.Array, row: jax.Array, *, mode: lax.GatherScatterMode
+def _set_windows(
+    eqn: core.JaxprEqn, x: jax.Array, indices: jax.Array, updates: jax.Array
 ) -> jax.Array:
-    at = index[0].astype(jnp.int32)
-    if mode == lax.GatherScatterMode.CLIP:
-        at = jnp.clip(at, 0, len(table) - 1)
-    is_set = lax.broadcasted_iota(jnp.int32, table.shape, 0) == at
-    return lax.select(is_set, jnp.broadcast_to(row, table.shape), table)
+    dimensions = eqn.params["dimension_numbers"]
+    clips = eqn.params["mode"] == lax.GatherScatterMode.CLIP
+    for at in np.ndindex(indices.shape[:-1]):
+        given = dict(
+            zip(dimensions.scatter_dims_to_operand_dims, indices[at], strict=True)
+        )
+        window = jnp.expand_dims(updates[at], dimensions.inserted_window_dims)
+        starts = [given.get(axis, 0) for axis in range(x.ndim)]
+        x = _set_window(x, window, starts, clips=clips)
+    return x
+
+
+def _set_window(
+    x: jax.Array, window: jax.Array, starts: Sequence[jax.Array | int], *, clips: bool
+) -> jax.Array:
+    """A window that does not fit is moved inside if `clips`, and otherwise dropped."""
+    is_set = jnp.ones(x.shape, bool)
+    for axis, (start, length) in enumerate(zip(starts, window.shape, strict=True)):
+        start, room = _checks.ids(start), x.shape[axis] - length
+        inside = jnp.clip(start, 0, room)
+        is_set &= clips | (start == inside)
+        if room:
+            position = lax.broadcasted_iota(jnp.int32, x.shape, axis)
+            is_set &= _arrays.in_range(position - inside, length)
+            widths = [
+                (room, room, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)
+            ]
+            padded = _pad(window, jnp.zeros((), window.dtype), tuple(widths))
+            window = lax.dynamic_slice_in_dim(
+                padded, room - inside, x.shape[axis], axis
+            )
+    return lax.select(is_set, window, x)

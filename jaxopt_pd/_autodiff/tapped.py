@@ -154,13 +154,13 @@ class TappedLoss:
                 taps.append(Tap(use.read, by_tap[use.path], record, use.listed_ids))
             gradients[i] = _with_folds_joined(taps, gradients[i])
 
+        every = (use for i in chosen for use in program.uses[i])
+        loss, token = jnp.asarray(loss), _xla.token_of(loss)
+        if not all(use.read and use.path in reached for use in every):
+            computed, token = _read_in_time(loss, computed)
         remaining = iter(computed)
         aux = [next(remaining) if x is None else x for x in self._aux]
-        every = (use for i in chosen for use in program.uses[i])
-        loss_needs_all = all(use.read and use.path in reached for use in every)
-        token = _token(jnp.asarray(loss), [] if loss_needs_all else computed)
-        aux = self._aux_tree.unflatten(aux)
-        return Derivative(jnp.asarray(loss), aux, gradients, token)
+        return Derivative(loss, self._aux_tree.unflatten(aux), gradients, token)
 
 
 def _with_folds_joined(taps: list[Tap], gradient: jax.Array | None) -> list[Tap]:
@@ -173,8 +173,14 @@ def _with_folds_joined(taps: list[Tap], gradient: jax.Array | None) -> list[Tap]
     return [*others, Tap(read, gradient, record, object())]
 
 
-def _token(loss: jax.Array, aux: Sequence[jax.Array]) -> jax.Array:
-    """Rows that are read for `aux` alone must be read before any is written, too."""
+def _read_in_time(
+    loss: jax.Array, aux: Sequence[jax.Array]
+) -> tuple[list[jax.Array], jax.Array]:
+    """`aux`, and a token that also waits for the rows that are read for it alone."""
+    aux = [jnp.asarray(x) for x in aux]
+    aux = [
+        _xla.read_once(x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in aux
+    ]
     numbers = [x for x in aux if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
     alike = [x for x in numbers if _arrays.axes_of(x) <= _arrays.axes_of(loss)]
-    return _xla.token_of(loss, *alike)
+    return aux, _xla.token_of(loss, *alike)

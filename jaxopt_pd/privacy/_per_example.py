@@ -57,7 +57,7 @@ def per_example_grad(
     def wrapped(
         params: optax.Params, /, *args: object, mask: ArrayLike | None, **kwargs: object
     ) -> object:
-        _check_batch((args, kwargs), mask)
+        examples = _count_examples((args, kwargs), mask)
         is_masked = mask is not None
         named, tree = jax.tree.flatten_with_path(params, is_leaf=_deferred.is_deferred)
         deferred = {
@@ -81,7 +81,7 @@ def per_example_grad(
             )
             loss.program = loss.program.hoisted_where_it_helps(range(len(leaves)))
             forms = [
-                _choose_form(loss.program, i, keystr(path), leaves[i], i in deferred)
+                _choose_form(loss.program, i, keystr(path), examples, i in deferred)
                 for i, (path, _) in enumerate(named)
             ]
             _, aux, found, token = loss.differentiate(
@@ -114,7 +114,7 @@ def per_example_grad(
     return wrapped
 
 
-def _check_batch(batch: object, mask: ArrayLike | None) -> None:
+def _count_examples(batch: object, mask: ArrayLike | None) -> int:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)]
     leading = {shape[:1] for shape in shapes}
     if len(leading) != 1 or () in leading:
@@ -125,10 +125,11 @@ def _check_batch(batch: object, mask: ArrayLike | None) -> None:
     refuse_wide_integers(batch)
     if mask is not None:
         _clipping.checked_mask(mask, shapes[0][0])
+    return shapes[0][0]
 
 
 def _choose_form(
-    program: Program, index: int, name: str, leaf: jax.Array, is_deferred: bool
+    program: Program, index: int, name: str, examples: int, is_deferred: bool
 ) -> type[ExampleRows | ExampleFactors] | None:
     if is_deferred and program.whole_reads(index, allow_frozen=False):
         whole = advice.obstacle(program, index, allow_frozen=False)
@@ -138,14 +139,15 @@ def _choose_form(
             " given to privacy.defer."
         )
     uses = [use for use in program.uses[index] if use.operation != "stop_gradient"]
-    if leaf.ndim and not program.whole_reads(index):
-        advice.warn_if_stacked(program, index, name)
+    shape = program.shape(index)
+    if shape and not program.whole_reads(index):
+        advice.warn_if_stacked(program, index, name, examples)
         return ExampleRows
-    if leaf.ndim == 2 and all(use.read for use in uses):
+    if len(shape) == 2 and all(use.read for use in uses):
         terms = sum(math.prod(use.loops) * use.read.terms for use in uses if use.read)
-        if terms * sum(leaf.shape) < leaf.size:
+        if terms * sum(shape) < math.prod(shape):
             return ExampleFactors
-    advice.warn_if_dense(program, index, name, can_choose=False)
+    advice.warn_if_dense(program, index, name, examples, can_choose=False)
     return None
 
 

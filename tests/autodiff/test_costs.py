@@ -179,6 +179,14 @@ WARNED = {
         lambda t, i: jax.vmap(lambda j: lax.cond(j > 1, lambda: t[j], lambda: t[0]))(i),
         "tables=",
     ),
+    "windows": (
+        (N, 4),
+        lambda t, i: jax.vmap(lambda j: lax.dynamic_slice_in_dim(t, j, 16))(i),
+        "gather",
+    ),
+    "offset": ((N, 4), lambda t, i: lax.dynamic_slice_in_dim(t, i[0], 16), "tables="),
+    "adjacency": ((N, 4), lambda t, i: (jnp.eye(N) @ t)[i], "dot_general"),
+    "wide": ((N, 512), lambda t, i: t[:, 0][i] + t[:, 1:][i].sum(), "tables="),
     "centred": ((N, 4), lambda t, i: (t - t.mean(0)[None])[i], "reduce_sum"),
     "carried": (
         (N, 4),
@@ -225,6 +233,23 @@ def test_the_large_matrices_of_a_classifier_are_no_tables():
         each = lambda *xs: jpd.per_example_grad(loss)(*xs, mask=None)
         jax.eval_shape(each, params, *batch)
     assert not caught
+
+
+def test_a_layer_whose_output_is_indexed_keeps_its_factors():
+    def clipped(params, x, y):
+        loss = lambda params, x, y: (x @ params[0] + params[1])[y]
+        grads = jpd.per_example_grad(loss)(params, x, y, mask=None)
+        return jpd.privacy.clipped_sum(grads, 1.0)
+
+    arguments = (struct(512, 1000), struct(1000)), struct(256, 512), np.arange(256)
+    assert temp_bytes(clipped, *arguments, donate=()) < 10**7
+
+
+def test_a_small_stacked_table_warns_if_many_examples_each_cost_it():
+    each = jpd.per_example_grad(lambda t, i: t[jnp.arange(26), i].sum())
+    ids = np.zeros((1024, 26), np.int32)
+    with pytest.warns(UserWarning, match=r"each of 1024 examples.*\(26000, 8\)"):
+        jax.eval_shape(lambda t: each(t, ids, mask=None), struct(26, 1000, 8))
 
 
 RULE, FROZEN = jpd.rowwise_adagrad(0.1), {"a": True, "b": False}

@@ -85,6 +85,15 @@ READS = {
     "named": lambda t, w, i: checkpoint_name(t, "table")[i],
     "put": lambda t, w, i: jax.device_put((t, w), jax.devices()[0])[0][i],
     "zero row": lambda t, w, i: t.at[0].set(0)[i],
+    "zero rows": lambda t, w, i: t.at[:2].set(0)[i],
+    "set rows": lambda t, w, i: t.at[i[:3] + jnp.arange(3)].set(w[:3])[i],
+    "set column": lambda t, w, i: t.at[:, 0].set(1.0)[i],
+    "set window": lambda t, w, i: lax.dynamic_update_slice(t, w[:, :2], (i[1], i[0]))[
+        i
+    ],
+    "first rows": lambda t, w, i: t[:6] * t[i],
+    "rows at an offset": lambda t, w, i: lax.dynamic_slice_in_dim(unit(t), i[1], 5),
+    "per-tensor scale": lambda t, w, i: (t / lax.stop_gradient(t)[:9].max())[i],
     "added row": lambda t, w, i: jnp.concatenate([w[:1], t])[i],
     "padded": lambda t, w, i: jnp.pad(t, ((1, 2), (0, 1)))[i],
     "masked": lambda t, w, i: jnp.where(jnp.arange(len(t))[:, None] > 2, t, 0)[i],

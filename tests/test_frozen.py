@@ -25,6 +25,7 @@ from tests.helpers import assert_close, assert_identical
 
 FOLDER = pathlib.Path(__file__).parent / "frozen"
 ROWS = 16
+KEYS = [i**7 if i % 2 else f"text {i}" for i in range(290)]
 
 
 def blank(entry):
@@ -64,16 +65,40 @@ def test_a_checkpoint_trains_on_as_it_did_in_its_release(entry):
         assert_close(resume(entry, *from_msgpack(entry)), list(recorded.values()))
 
 
-@law()
-def test_every_format_opens_whole(entry, tmp_path):
-    expected = from_msgpack(entry)
-    pickled = pickle.loads((FOLDER / f"{entry.name}.pickle").read_bytes())
-    shutil.unpack_archive(FOLDER / f"{entry.name}.orbax.zip", tmp_path)
+def assert_other_formats_hold(name, expected, target, folder):
+    pickled = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    shutil.unpack_archive(FOLDER / f"{name}.orbax.zip", folder)
     with ocp.StandardCheckpointer() as checkpointer:
-        from_orbax = checkpointer.restore(tmp_path, blank(entry))
+        from_orbax = checkpointer.restore(folder, target)
     for restored in (pickled, from_orbax):
         assert jax.tree.structure(restored) == jax.tree.structure(expected)
         assert_identical(restored, expected)
+
+
+@law()
+def test_every_format_opens_whole(entry, tmp_path):
+    assert_other_formats_hold(entry.name, from_msgpack(entry), blank(entry), tmp_path)
+
+
+def blank_vocabulary():
+    return jpd.Vocabulary.empty(300, min_count=2)
+
+
+def frozen_vocabulary():
+    """Row i was given to the i-th of KEYS, and every seventh row was then freed."""
+    data = (FOLDER / "vocabulary.msgpack").read_bytes()
+    return flax.serialization.from_bytes(blank_vocabulary(), data)
+
+
+def test_a_vocabulary_keeps_its_rows_and_its_counts(tmp_path):
+    vocab, rows = frozen_vocabulary(), np.arange(len(KEYS))
+    assert_other_formats_hold("vocabulary", vocab, blank_vocabulary(), tmp_path)
+    assert vocab.buckets[:, 15].any()
+    packed = jpd.pack_ids(KEYS, field="user")
+    np.testing.assert_array_equal(vocab.find(packed), np.where(rows % 7, rows, -1))
+    assert vocab.idle[:3].tolist() == [-1, 1, 1]
+    assert vocab.assign(jpd.pack_ids(["new", "seen once"]))[0].tolist() == [-1, 0]
+    assert not vocab.remove(rows).buckets.any()
 
 
 def test_the_noise_that_a_checkpoint_is_owed_is_still_paid():
@@ -85,27 +110,42 @@ def test_the_noise_that_a_checkpoint_is_owed_is_still_paid():
     assert 0.7 < noise.std() < 1.3
 
 
-def freeze(entry):
-    def missing(suffix):
-        path = FOLDER / f"{entry.name}.{suffix}"
-        return [] if path.exists() else [path]
+def missing(name, suffix):
+    path = FOLDER / f"{name}.{suffix}"
+    return [] if path.exists() else [path]
 
-    for path in missing("msgpack"):
-        saved = train(entry, entry.make(), blank(entry), range(4))
-        path.write_bytes(flax.serialization.to_bytes(saved))
-    saved = jax.tree.map(np.array, from_msgpack(entry))
-    for path in missing("pickle"):
+
+def freeze_other_formats(name, saved):
+    saved = jax.tree.map(np.array, saved)
+    for path in missing(name, "pickle"):
         path.write_bytes(pickle.dumps(saved))
-    for path in missing("orbax.zip"):
+    for path in missing(name, "orbax.zip"):
         with tempfile.TemporaryDirectory() as place:
             with ocp.StandardCheckpointer() as checkpointer:
                 checkpointer.save(f"{place}/step", jax.tree.map(jnp.asarray, saved))
             pathlib.Path(place, "step/commit_success.txt").write_text("")  # a path
             shutil.make_archive(path.with_suffix(""), "zip", f"{place}/step")
-    for path in missing("resumed.npz"):
-        np.savez_compressed(path, *resume(entry, *saved))
+
+
+def freeze(entry):
+    for path in missing(entry.name, "msgpack"):
+        saved = train(entry, entry.make(), blank(entry), range(4))
+        path.write_bytes(flax.serialization.to_bytes(saved))
+    freeze_other_formats(entry.name, from_msgpack(entry))
+    for path in missing(entry.name, "resumed.npz"):
+        np.savez_compressed(path, *resume(entry, *from_msgpack(entry)))
+
+
+def freeze_vocabulary():
+    for path in missing("vocabulary", "msgpack"):
+        _, vocab = blank_vocabulary().assign(jpd.pack_ids(KEYS * 2, field="user"))
+        _, vocab = vocab.assign(jpd.pack_ids(["seen once"]))
+        vocab = vocab.remove(np.arange(0, len(KEYS), 7))
+        path.write_bytes(flax.serialization.to_bytes(vocab))
+    freeze_other_formats("vocabulary", frozen_vocabulary())
 
 
 if __name__ == "__main__":
     for entry in REGISTRY:
         freeze(entry)
+    freeze_vocabulary()

@@ -22,6 +22,8 @@ import tensorflow as tf
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 from torch import nn
+from torchrec import JaggedTensor
+from torchrec.modules import mc_modules
 
 import jaxopt_pd as jpd
 
@@ -49,10 +51,12 @@ STEPS += [_idle(np.arange(20)), _step(np.arange(20))]
 EVERY_ROW = [_step(np.arange(ROWS).repeat(2)) for _ in range(6)]
 
 
+TEXT = (pathlib.Path(__file__).parent.parent / "docs/porting.md").read_text()
+
+
 def _tables() -> dict[str, list[str]]:
     """The other cells of each row after Paddle's, by the first code in its first."""
-    page = (pathlib.Path(__file__).parent.parent / "docs/porting.md").read_text()
-    bodies = re.findall(r"^\| ---.*\n((?:\|.*\n)+)", page.split("## Keras")[1], re.M)
+    bodies = re.findall(r"^\| ---.*\n((?:\|.*\n)+)", TEXT.split("## Keras")[1], re.M)
     rows = [line.split("|")[1:-1] for line in "".join(bodies).splitlines()]
     return {first.split("`")[1]: rest for first, *rest in rows}
 
@@ -381,10 +385,63 @@ def _(row: str) -> None:
         _fbgemm(row)
 
 
+@checks("MCHManagedCollisionModule", "LRU_EvictionPolicy", "LFU_EvictionPolicy")
+def _(row: str) -> None:
+    def run(interval: int, batches: list[list[int]]) -> list[list[int]]:
+        policy = getattr(mc_modules, row if "Policy" in row else "LRU_EvictionPolicy")
+        module = mc_modules.MCHManagedCollisionModule(
+            3, torch.device("cpu"), policy(), interval
+        )
+        each = [
+            {"ids": JaggedTensor(torch.tensor(b), lengths=torch.tensor([len(b)]))}
+            for b in batches
+        ]
+        return [module.remap(module.profile(x))["ids"].values().tolist() for x in each]
+
+    waiting, admitted = run(2, [[2**40, 7]] * 2)
+    assert (waiting, sorted(admitted)) == ([2, 2], [0, 1])
+    rows, vocab = jpd.Vocabulary.empty(2).assign(jpd.pack_ids([2**40, 7]))
+    assert rows.tolist() == [0, 1]
+    assert run(1, [[2**40, 7], [9, 9, 9]])[1][0] < 2
+    assert vocab.assign(jpd.pack_ids([9, 9, 9]))[0].tolist() == [-1] * 3
+
+
+def check_moments() -> None:
+    """The page's recipe, and its remark on FBGEMM."""
+    page: dict[str, Any] = {}
+    exec(re.findall(r"```python\n(.*?)```", TEXT, re.S)[0], page)
+    layer = nn.Embedding.from_pretrained(torch.zeros(ROWS, WIDTH), False, sparse=True)
+    adam, tx = torch.optim.SparseAdam(layer.parameters(), RATE), jpd.sparse_adam(RATE)
+    module = _fbgemm("EXACT_ROWWISE_ADAGRAD")
+    rowwise = jpd.rowwise_adagrad_v2()
+    squares = rowwise.init(ZEROS)
+    for i, (ids, values) in enumerate(STEPS):
+        grads, expected = jpd.SparseRows(ids, values, ROWS), None
+        if i:
+            saved = {
+                k: np.asarray(x).copy() for k, x in adam.state[layer.weight].items()
+            }
+            table, state = page["from_sparse_adam"](
+                tx, layer.weight.detach().numpy(), saved
+            )
+            expected = jax.block_until_ready(table + tx.update(grads, state)[0])
+        adam.zero_grad()
+        layer(torch.tensor(ids)).backward(torch.tensor(values))
+        adam.step()
+        if expected is not None:
+            agree(expected, layer.weight.detach())
+        module(torch.tensor(ids), torch.arange(len(ids) + 1)).backward(
+            torch.tensor(values)
+        )
+        squares = rowwise.update(grads, squares)[1]
+    agree(squares.g2sum[:, None], module.split_optimizer_states()[0][0][:, None])
+
+
 def main() -> None:
     warnings.filterwarnings("ignore", "Full backward hook|Sparse invariant checks")
     if unmatched := PAGE.keys() ^ CHECKS.keys():
         sys.exit(f"These are a row or a check, but not both: {sorted(unmatched)}")
+    check_moments()
     failures = 0
     for row, cells in PAGE.items():
         try:

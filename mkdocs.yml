@@ -8,6 +8,7 @@ nav:
   - optimizers.md
   - sparse.md
   - show-click.md
+  - streaming.md
   - privacy.md
   - devices.md
   - libraries.md

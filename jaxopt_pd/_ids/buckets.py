@@ -100,7 +100,7 @@ def _write(
     buckets: jax.Array, at: jax.Array, slots: jax.Array, entries: jax.Array
 ) -> jax.Array:
     """Sets a slot of each bucket to a low word, a high word and a row. -1 skips."""
-    columns = slots[:, None] + np.int32([[_LOW, _HIGH, _ROW]])
+    columns = slots[:, None] + np.array([[_LOW, _HIGH, _ROW]], np.int32)
     place = buckets.at[at[:, None], columns]
     return place.set(entries, mode="drop", wrap_negative_indices=False)
 

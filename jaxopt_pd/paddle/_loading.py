@@ -177,7 +177,10 @@ class _Rule:
 
     def _steps(self, block: Sequence[_parts.Line], powers: np.ndarray) -> np.ndarray:
         """After t steps Paddle holds each beta to the power t + 1, or about 0."""
-        betas, tiny = np.float64(np.float32(self.betas)), np.finfo(np.float32).tiny
+        betas, tiny = (
+            np.array(self.betas, np.float32).astype(float),
+            np.finfo(np.float32).tiny,
+        )
         slowest = np.maximum(powers[:, betas.argmax()], tiny)
         exponents = np.rint(np.log(slowest) / np.log(max(betas.max(), tiny))).clip(
             1, 2**30
@@ -194,10 +197,15 @@ class _Rule:
 
 
 class _Rows(NamedTuple):
+    """NumPy arrays, until they enter `jit`."""
+
     table: FeatureTable
-    ledger: counts.Ledger
-    weight_state: dict[str, np.ndarray]
-    embedding_state: dict[str, np.ndarray]
+    counts: Any
+    slot: Any
+    has_embedding: Any
+    unseen: Any
+    weight_state: dict[str, Any]
+    embedding_state: dict[str, Any]
 
 
 def _rows(
@@ -213,11 +221,12 @@ def _rows(
             " SparseAccessor can be loaded."
         )
     slot, unseen = whole.astype(np.int32).T
-    tags = counts.Tags(slot, parsed.is_long, unseen, np.zeros_like(slot))
-    totals = np.pad(numbers[:, [_SHOW, _CLICK]], ((0, 0), (0, 2)))
     return _Rows(
         FeatureTable(numbers[:, _WEIGHT], numbers[:, scalar.stop : vector.start]),
-        counts.Ledger(totals, np.stack(tags, axis=-1)),
+        np.pad(numbers[:, [_SHOW, _CLICK]], ((0, 0), (0, 2))),
+        slot,
+        parsed.is_long.astype(np.int32),
+        unseen,
         scalar.read(block, numbers, np.ones_like(parsed.is_long)),
         vector.read(block, numbers, parsed.is_long),
     )
@@ -236,6 +245,7 @@ def _store(
 ) -> tuple[_Result, jax.Array]:
     params, state, vocabulary = result
     ids, vocabulary = vocabulary.assign(packed)
+    tags = counts.Tags(rows.slot, rows.has_embedding, rows.unseen, 0 * rows.slot)
 
     def put(old: Any, new: object) -> Any:
         return jax.tree.map(lambda x, y: _kernels.put(x, ids, y), old, new)
@@ -254,7 +264,7 @@ def _store(
         if not stats.is_ctr(node):
             return node
         return node._replace(
-            ledgers=put(node.ledgers, rows.ledger),
+            ledgers=put(node.ledgers, counts.Ledger(rows.counts, tags.pack())),
             weight=in_rule(node.weight, rows.weight_state),
             embedding=in_rule(node.embedding, rows.embedding_state),
         )

@@ -89,7 +89,7 @@ def parse(block: Sequence[Line], short: int, long: int, expected: str) -> Block:
     numbers = np.zeros((len(block), long), np.float32)
     for length in (short, long):
         if len(chosen := np.flatnonzero(counts == length)):
-            table = _read([block[i] for i in chosen], length)
+            table = _read([block[i] for i in chosen.tolist()], length)
             keys[chosen], numbers[chosen, :length] = table["key"], table["numbers"]
     return Block(keys, numbers, counts == long)
 

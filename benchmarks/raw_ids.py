@@ -149,14 +149,14 @@ def load_table(rows: int, suffix: str = "", rule: str = "rowwise_adagrad") -> Ru
 
     folder = tempfile.TemporaryDirectory()
     is_adam, keys = rule == "sparse_adam", w.raw_ids(rows + w.BATCHES * w.NEW_IDS)[0]
-    lines = np.empty((rows, 37 if is_adam else 17), object)
-    lines[:, 1:] = abs(w.normal(rows, lines.shape[1] - 1))
-    lines[:, 0], lines[:, 1:3] = keys, (101, 0)
-    if is_adam:
-        lines[:, 9:11] = lines[:, -2:] = 0.9**7, 0.999**7
-    for shard, part in enumerate(np.array_split(lines, 10)):
+    for shard, part_keys in enumerate(np.array_split(keys, 100)):
+        part = np.empty((len(part_keys), 37 if is_adam else 17), object)
+        part[:, 1:] = abs(w.normal(len(part), part.shape[1] - 1))
+        part[:, 0], part[:, 1:3] = part_keys, (101, 0)
+        if is_adam:
+            part[:, 9:11] = part[:, -2:] = 0.9**7, 0.999**7
         name = pathlib.Path(folder.name, f"part-000-{shard:05}{suffix}")
-        np.savetxt(name, part, ["%d"] + ["%g"] * (lines.shape[1] - 1))
+        np.savetxt(name, part, ["%d"] + ["%g"] * (part.shape[1] - 1))
     optimizer = getattr(jpd, rule)()
     tx = jpd.ctr_optimizer(jax.random.key(0), weight=optimizer, embedding=optimizer)
     return Runner(

@@ -77,30 +77,35 @@ def load_table(
         " and rules, or copy the file again."
     )
     if num_rows is None:
-        num_rows = max(sum(1 for _ in _parts.lines(files)), 1)
+        num_rows = max(sum(1 for _ in _parts.texts(files)), 1)
 
     params = FeatureTable.zeros(num_rows, dim)
     result = params, tx.init(params), Vocabulary.empty(num_rows)
     length = min(-(-_NUMBERS_AT_ONCE // vector.stop), num_rows)
-    lines, start = _parts.lines(files), 0
-    while block := list(itertools.islice(lines, length)):
-        if start + len(block) > num_rows:
-            total = start + len(block) + sum(1 for _ in lines)
+    lines, start, unchecked = _parts.texts(files), 0, []
+    while texts := list(itertools.islice(lines, length)):
+        if start + len(texts) > num_rows:
+            total = start + len(texts) + sum(1 for _ in lines)
             raise ValueError(
                 f"num_rows must be at least the table's {total} ids, got {num_rows}."
             )
+        block = _parts.Lines(files, start, texts)
         parsed = _parts.parse(block, scalar.stop, vector.stop, expected)
         rows = _rows(block, parsed, scalar, vector)
         keys = np.pad(
             pack_ids(parsed.keys),
-            ((0, length - len(block)), (0, 0)),
+            ((0, length - len(texts)), (0, 0)),
             constant_values=2**32 - 1,
         )
         result, given = _store(
             result, keys, jax.tree.map(functools.partial(_pad, length), rows)
         )
-        _check_keys(block, np.asarray(given), start)
-        start += len(block)
+        if unchecked:  # The device stores one block while the next is parsed.
+            _check_keys(*unchecked.pop())
+        unchecked.append((block, given))
+        start += len(texts)
+    if unchecked:
+        _check_keys(*unchecked.pop())
     params, state, vocabulary = result
     return (
         params,
@@ -164,7 +169,7 @@ class _Rule:
         return self.start + sum(map(math.prod, self.shapes.values())) + powers
 
     def read(
-        self, block: Sequence[_parts.Line], numbers: np.ndarray, is_stored: np.ndarray
+        self, block: _parts.Lines, numbers: np.ndarray, is_stored: np.ndarray
     ) -> dict[str, np.ndarray]:
         fields, at = {}, self.start
         for name, shape in self.shapes.items():
@@ -175,7 +180,7 @@ class _Rule:
             fields["row_count"] = self._steps(block, powers)
         return fields
 
-    def _steps(self, block: Sequence[_parts.Line], powers: np.ndarray) -> np.ndarray:
+    def _steps(self, block: _parts.Lines, powers: np.ndarray) -> np.ndarray:
         """After t steps Paddle holds each beta to the power t + 1, or about 0."""
         betas, tiny = (
             np.array(self.betas, np.float32).astype(float),
@@ -187,11 +192,12 @@ class _Rule:
         )
         fits = (abs(betas[None] ** exponents[:, None] - powers) < 1e-4).all(axis=1)
         if not fits.all():
-            raise block[fits.argmin()].error(
+            raise block.error(
+                fits.argmin(),
                 f"expected the {self.part}'s Adam to hold like powers of"
                 f" b1={self.betas[0]} and b2={self.betas[1]}, got"
                 f" {powers[fits.argmin()].round(6).tolist()}. Give load_table the"
-                " table's b1 and b2."
+                " table's b1 and b2.",
             )
         return exponents.astype(np.int32) - 1
 
@@ -209,16 +215,17 @@ class _Rows(NamedTuple):
 
 
 def _rows(
-    block: Sequence[_parts.Line], parsed: _parts.Block, scalar: _Rule, vector: _Rule
+    block: _parts.Lines, parsed: _parts.Block, scalar: _Rule, vector: _Rule
 ) -> _Rows:
     numbers = parsed.numbers
     whole = numbers[:, [_SLOT, _UNSEEN]]
     fits = ((whole == np.rint(whole)) & (abs(whole) < 2**31)).all(axis=1)
     if not fits.all():
-        raise block[fits.argmin()].error(
+        raise block.error(
+            fits.argmin(),
             "expected a whole slot and a whole number of unseen days after the key, got"
             f" {whole[fits.argmin()].tolist()}. Only tables of CtrCommonAccessor and"
-            " SparseAccessor can be loaded."
+            " SparseAccessor can be loaded.",
         )
     slot, unseen = whole.astype(np.int32).T
     return _Rows(
@@ -273,18 +280,18 @@ def _store(
     return (put(params, rows.table), state, vocabulary), ids
 
 
-def _check_keys(block: Sequence[_parts.Line], rows: np.ndarray, start: int) -> None:
+def _check_keys(block: _parts.Lines, given: jax.Array) -> None:
     """Each new key takes the next row."""
-    is_new = rows[: len(block)] == np.arange(start, start + len(block))
+    rows = np.asarray(given)[: len(block.texts)]
+    is_new = rows == block.start + np.arange(len(rows))
     if is_new.all():
         return
-    line = block[is_new.argmin()]
-    key = line.text.split()[0].decode()
-    if rows[is_new.argmin()] < 0:
-        raise line.error(
-            f"expected a key other than {key}, which is padding. Delete the line."
-        )
-    raise line.error(
-        f"expected each key once, got {key} again. Keep the parts of one save alone in"
-        " the folder, either plain or gzipped."
+    first = is_new.argmin()
+    key = block.texts[first].split()[0].decode()
+    raise block.error(
+        first,
+        f"expected a key other than {key}, which is padding. Delete the line."
+        if rows[first] < 0
+        else f"expected each key once, got {key} again. Keep the parts of one save"
+        " alone in the folder, either plain or gzipped.",
     )

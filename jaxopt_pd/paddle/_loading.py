@@ -106,6 +106,8 @@ def load_table(
         start += len(texts)
     if unchecked:
         _check_keys(*unchecked.pop())
+    else:
+        _checks.warn(f"The parts in {files[0].parent} are empty, so no id was loaded.")
     params, state, vocabulary = result
     return (
         params,

@@ -176,6 +176,11 @@ def test_a_missing_shard_warns(tmp_path):
         jpd.paddle.load_table(tmp_path, TX, dim=8)
 
 
+def test_a_table_without_rows_warns(tmp_path):
+    with pytest.warns(UserWarning, match="empty, so no id was loaded"):
+        assert from_bytes(tmp_path, b"")[2].size == 0
+
+
 def test_adams_steps_come_from_its_powers(tmp_path):
     steps = [0, 1, 700, 9000, 10**6]
     powers = np.cumprod(np.full((10**6 + 1, 2), [0.8, 0.995], np.float32), axis=0)

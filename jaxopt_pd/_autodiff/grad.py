@@ -11,6 +11,7 @@ import optax
 
 from jaxopt_pd import _checks
 from jaxopt_pd._autodiff import advice
+from jaxopt_pd._autodiff.microbatches import Batch, Outcome, mean_of_pieces
 from jaxopt_pd._autodiff.program import Program
 from jaxopt_pd._autodiff.reads import Lookup
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
@@ -21,7 +22,11 @@ from jaxopt_pd._rows.sparse_rows import SparseRows
 
 
 def value_and_grad(
-    fun: Callable[..., object], has_aux: bool = False, *, tables: object = None
+    fun: Callable[..., Any],
+    has_aux: bool = False,
+    *,
+    tables: object = None,
+    microbatches: int = 1,
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad`, but a table's gradient is a `SparseRows`.
 
@@ -35,45 +40,70 @@ def value_and_grad(
             f"has_aux must be True or False, got {has_aux!r}. There is no argnums: the"
             " gradient is by the first argument."
         )
+    microbatches = _checks.integer("microbatches", microbatches, 1)
 
     @functools.wraps(fun)
     def wrapped(
         params: optax.Params, /, *args: object, **kwargs: object
     ) -> tuple[object, optax.Updates]:
-        named, tree = jax.tree.flatten_with_path(params)
-        leaves = [leaf for _, leaf in named]
-        loss = TappedLoss(
-            lambda leaves: fun(tree.unflatten(leaves), *args, **kwargs), leaves, has_aux
-        )
-        names = [jax.tree_util.keystr(path) for path, _ in named]
-        if tables is None:
-            is_table = _found_tables(loss.program, names)
+        differentiate = functools.partial(_differentiate, fun, has_aux, tables, params)
+
+        def aux_of(batch: Batch) -> object:
+            return fun(params, *batch[0], **batch[1])[1]
+
+        if microbatches == 1:
+            value, aux, grads = differentiate((args, kwargs))
         else:
-            is_table = _checks.choice("tables", tables, params)
-        chosen = [i for i, flag in enumerate(is_table) if flag]
-        loss.program = loss.program.hoisted(chosen)
-        for i in chosen:
-            _check_table(loss.program, i, names[i])
-        if chosen:
             refuse_wide_integers((args, kwargs))
-        value, aux, gradients, token = loss.differentiate(is_table)
-        indexes: dict[Hashable, Index] = collections.defaultdict(Index)
-
-        def as_rows(i: int) -> SparseRows:
-            listed = tuple(tap.listed_ids for tap in gradients[i])
-            found = as_parts(gradients[i], leaves[i])
-            return sparse_rows.from_parts(found, len(leaves[i]), token, indexes[listed])
-
-        grads = tree.unflatten(
-            as_rows(i) if flag else gradients[i] for i, flag in enumerate(is_table)
-        )
+            value, aux, grads = mean_of_pieces(
+                differentiate, aux_of, params, (args, kwargs), microbatches
+            )
         return ((value, aux) if has_aux else value), grads
 
     return wrapped
 
 
+def _differentiate(
+    fun: Callable[..., object],
+    has_aux: bool,
+    tables: object,
+    params: optax.Params,
+    batch: Batch,
+) -> Outcome:
+    (args, kwargs), (named, tree) = batch, jax.tree.flatten_with_path(params)
+    leaves = [leaf for _, leaf in named]
+    loss = TappedLoss(
+        lambda leaves: fun(tree.unflatten(leaves), *args, **kwargs), leaves, has_aux
+    )
+    names = [jax.tree_util.keystr(path) for path, _ in named]
+    if tables is None:
+        is_table = _found_tables(loss.program, names)
+    else:
+        is_table = _checks.choice("tables", tables, params)
+    chosen = [i for i, flag in enumerate(is_table) if flag]
+    loss.program = loss.program.hoisted(chosen)
+    for i in chosen:
+        _check_table(loss.program, i, names[i])
+    if chosen:
+        refuse_wide_integers(batch)
+    value, aux, gradients, token = loss.differentiate(is_table)
+    indexes: dict[Hashable, Index] = collections.defaultdict(Index)
+
+    def as_rows(i: int) -> SparseRows:
+        listed = tuple(tap.listed_ids for tap in gradients[i])
+        found = as_parts(gradients[i], leaves[i])
+        return sparse_rows.from_parts(found, len(leaves[i]), token, indexes[listed])
+
+    grads = (as_rows(i) if flag else gradients[i] for i, flag in enumerate(is_table))
+    return value, aux, tree.unflatten(grads)
+
+
 def grad(
-    fun: Callable[..., object], has_aux: bool = False, *, tables: object = None
+    fun: Callable[..., Any],
+    has_aux: bool = False,
+    *,
+    tables: object = None,
+    microbatches: int = 1,
 ) -> Callable[..., Any]:
     """Like `jax.grad` by the first argument, but a table's gradient is a `SparseRows`.
 
@@ -88,6 +118,10 @@ def grad(
             choose the sparse leaves. A chosen leaf may be looked up after a function of
             its rows, as in `(2 * table)[ids]`, and reading it whole is an error.
             Without `tables` such a leaf is dense, with a warning if it is large.
+        microbatches: Splits the leading axis of every array after the params into so
+            many pieces, runs them one at a time, and gives the mean of their losses and
+            gradients. A scalar, or one key, goes to each piece. Arrays of `aux` are
+            joined if they have an axis of examples, and otherwise averaged.
 
     Returns:
         A function with the arguments of `fun` that gives `grads`, or `(grads, aux)`.
@@ -98,7 +132,7 @@ def grad(
         >>> grads.ids.tolist(), grads.values.shape
         ([7, 3], (2, 4))
     """
-    both = value_and_grad(fun, has_aux, tables=tables)
+    both = value_and_grad(fun, has_aux, tables=tables, microbatches=microbatches)
 
     @functools.wraps(fun)
     def wrapped(params: optax.Params, /, *args: object, **kwargs: object) -> object:

@@ -1,0 +1,204 @@
+"""A gradient as the mean of those of pieces of the batch, one piece at a time."""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.tree_util import KeyPath, keystr
+
+from jaxopt_pd import _arrays, _checks, _kernels, _xla
+from jaxopt_pd._rows import entries, sparse_rows
+from jaxopt_pd._rows.index import Index
+from jaxopt_pd._rows.parts import Add, Bags
+from jaxopt_pd._rows.sparse_rows import SparseRows
+
+Batch = tuple[tuple[object, ...], dict[str, object]]  # args and kwargs
+Outcome = tuple[jax.Array, object, optax.Updates]  # the loss, its aux, the gradients
+
+
+class _Table(NamedTuple):
+    """A gradient that is summed in full, since its pieces together would be larger."""
+
+    sums: jax.Array
+    listings: jax.Array  # for each row
+
+
+class _Piece(NamedTuple):
+    """By the position of each leaf, gradients to sum, and entries to keep."""
+
+    summed: dict[int, jax.Array | _Table]
+    kept: dict[int, tuple[Add | Bags, ...]]
+    tokens: list[sparse_rows.Token]
+    loss: jax.Array
+    aux: list[object]
+
+
+def mean_of_pieces(
+    differentiate: Callable[[Batch], Outcome],
+    aux_of: Callable[[Batch], object],
+    params: optax.Params,
+    batch: Batch,
+    count: int,
+) -> Outcome:
+    """`aux_of` is only traced, on the whole batch, to see which axes follow it."""
+    arrays, rebuild = _arrays_of(batch, count)
+    leaves, tree = jax.tree.flatten(params)
+    indexes: dict[int, Hashable] = {}
+    first_aux: list[object] = []
+
+    def piece(arrays: list[jax.Array]) -> _Piece:
+        loss, aux, grads = differentiate(rebuild(arrays))
+        first_aux[:] = [aux]
+        result = _Piece({}, {}, [], loss, list(filter(_is_array, jax.tree.leaves(aux))))
+        for i, gradient in enumerate(tree.flatten_up_to(grads)):
+            if not isinstance(gradient, SparseRows):
+                result.summed[i] = _arrays.widen(gradient)
+                continue
+            parts: Any = sparse_rows.stored_parts(gradient)
+            result.tokens[:] = [sparse_rows.loss_token(gradient)]
+            size = sum(entries.sample(part).size for part in parts)
+            if count * size > 2 * jnp.size(leaves[i]):
+                result.summed[i] = _in_full(gradient, parts)
+            else:
+                result.kept[i], indexes[i] = parts, sparse_rows.index_of(gradient)
+        return result
+
+    total = _run(piece, [_cut(x, count) for x in arrays], count)
+    token = _xla.token_of(total.loss.sum(), *map(jnp.asarray, total.tokens))
+    joined: dict[Hashable, Index] = collections.defaultdict(Index)
+
+    def mean(i: int) -> jax.Array | SparseRows:
+        if i in total.kept:
+            parts = jax.tree.map(_join, total.kept[i])
+            rows = len(leaves[i])
+            return (
+                sparse_rows.from_parts(parts, rows, token, joined[indexes[i]]) / count
+            )
+        summed, dtype = total.summed[i], jnp.result_type(leaves[i])
+        if not isinstance(summed, _Table):
+            return (summed / count).astype(dtype)
+        ids = jnp.where(summed.listings > 0, _arrays.positions(len(leaves[i])), -1)
+        part = Add(ids, (summed.sums / count).astype(dtype))
+        return sparse_rows.from_parts([part], len(ids), token)
+
+    def whole_aux() -> list[object]:
+        return list(filter(_is_array, jax.tree.leaves(aux_of(batch))))
+
+    aux = _joined_aux(first_aux[0], total.aux, whole_aux)
+    return total.loss.mean(), aux, tree.unflatten(map(mean, range(len(leaves))))
+
+
+def _is_array(x: object) -> bool:
+    return isinstance(x, jax.Array | np.ndarray)
+
+
+def _arrays_of(
+    batch: Batch, count: int
+) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Batch]]:
+    """The arrays to split, and a function that puts pieces in their places."""
+    leaves, tree = jax.tree.flatten(batch)
+    # A column of pandas, say, is an array too.
+    arrays = {i: x for i, x in enumerate(leaves) if getattr(x, "shape", ())}
+    shapes = [x.shape for x in arrays.values()]
+    if not shapes or any(shape[0] % count or not shape[0] for shape in shapes):
+        raise ValueError(
+            f"microbatches={count} must divide the leading axis of every array after"
+            f" params, got shapes {shapes}. Pass the batch as arguments, and close over"
+            " whatever its examples share."
+        )
+    data = {i: jnp.asarray(x) for i, x in arrays.items()}
+    if len({len(x) for x in data.values() if not _is_key(x)}) > 1:
+        _checks.warn(
+            f"microbatches splits every array after params, and these lead with"
+            f" different lengths: {shapes}. Close over whatever the examples share."
+        )
+
+    def rebuild(pieces: list[jax.Array]) -> Batch:
+        given = dict(zip(arrays, pieces, strict=True))
+        return tree.unflatten(given.get(i, x) for i, x in enumerate(leaves))
+
+    return list(data.values()), rebuild
+
+
+def _is_key(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _cut(x: jax.Array, count: int) -> jax.Array:
+    """Each piece is split over devices as the batch was."""
+    sharding = _arrays.explicit_sharding(x)
+    sharding = sharding and sharding.update(spec=jax.P(None, *sharding.spec))
+    shape = count, len(x) // count, *x.shape[1:]
+    return jnp.reshape(x, shape, out_sharding=sharding)
+
+
+def _join(stack: jax.Array) -> jax.Array:
+    return lax.collapse(_arrays.replicated(stack), 0, 2)
+
+
+def _in_full(rows: SparseRows, parts: tuple[Add | Bags, ...]) -> _Table:
+    zeros = _arrays.widen(jnp.zeros(rows.shape, rows.dtype))
+    unlisted = jnp.zeros(rows.num_rows, jnp.int32)
+    listings = _kernels.put(unlisted, rows.ids, jnp.ones_like(rows.ids))
+    return _Table(entries.add_to(zeros, parts), listings)
+
+
+def _run(
+    piece: Callable[[list[jax.Array]], _Piece], stacks: list[jax.Array], count: int
+) -> _Piece:
+    """Adds up what is `summed`, and stacks the rest."""
+    add = functools.partial(jax.tree.map, jnp.add)
+    if not _checks.is_tracing():  # A loop would be compiled at every call.
+        summed, rests = None, []
+        for i in range(count):
+            result = piece([x[i] for x in stacks])
+            summed = result.summed if summed is None else add(summed, result.summed)
+            rests.append(result._replace(summed={}))
+        return jax.tree.map(lambda *xs: jnp.stack(xs), *rests)._replace(summed=summed)
+
+    traced = jax.jit(piece)
+
+    def turn(summed: object, arrays: list[jax.Array]) -> tuple[Any, _Piece]:
+        result = traced(arrays)
+        return add(summed, result.summed), result._replace(summed={})
+
+    like = traced.eval_shape([x[0] for x in stacks]).summed
+    zeros = jax.tree.map(
+        lambda x: _arrays.vary(jnp.zeros_like(x), _arrays.axes_of(x)), like
+    )
+    summed, rests = lax.scan(turn, zeros, stacks)
+    return rests._replace(summed=summed)
+
+
+def _joined_aux(
+    first: object, stacks: list[Any], whole: Callable[[], list[object]]
+) -> object:
+    """Gives each array the shape that it has without microbatches."""
+    is_plain = all(stack.ndim == 1 for stack in stacks)
+    shapes = [x[0] for x in stacks] if is_plain else jax.eval_shape(whole)
+    remaining = zip(stacks, shapes, strict=True)
+
+    def joined(path: KeyPath, leaf: object) -> object:
+        if not _is_array(leaf):
+            return leaf
+        stack, like = next(remaining)
+        if stack.shape[1:] == like.shape and not _is_key(stack):
+            return stack.mean(axis=0)
+        for axis in range(like.ndim):
+            shape = list(stack.shape[1:])
+            shape[axis] *= len(stack)
+            if tuple(shape) == like.shape:
+                return jnp.moveaxis(_arrays.replicated(stack), 0, axis).reshape(shape)
+        raise ValueError(
+            f"With microbatches, aux{keystr(path)} must be numbers to average, or have"
+            f" one axis of examples, got {like.dtype} of shape {like.shape}, which is"
+            f" {stack.shape[1:]} for a piece. Leave it out of aux."
+        )
+
+    return jax.tree.map_with_path(joined, first)

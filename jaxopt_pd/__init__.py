@@ -9,12 +9,14 @@ from jaxopt_pd._ctr.table import FeatureTable, Impressions
 from jaxopt_pd._ids.hashing import hash_ids
 from jaxopt_pd._ids.packing import pack_ids, unpack_ids
 from jaxopt_pd._ids.vocabulary import Vocabulary
+from jaxopt_pd._optim.partition import partition
 from jaxopt_pd._optim.resetting import grow_state, reset_rows
 from jaxopt_pd._optim.transform import sparse
 from jaxopt_pd._renorm.function import renorm
 from jaxopt_pd._renorm.rows import renorm_rows
 from jaxopt_pd._rows.collectives import pmean
 from jaxopt_pd._rows.lookup import lookup
+from jaxopt_pd._rows.norm import global_norm
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import (
     elementwise_adagrad,
@@ -39,6 +41,7 @@ __all__ = [
     "elementwise_adagrad",
     "feature_stats",
     "ftrl",
+    "global_norm",
     "grad",
     "grow_state",
     "hash_ids",
@@ -46,6 +49,7 @@ __all__ = [
     "lookup",
     "pack_ids",
     "paddle",
+    "partition",
     "per_example_grad",
     "pmean",
     "privacy",

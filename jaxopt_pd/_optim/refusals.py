@@ -17,7 +17,7 @@ PROBED_ROWS = 7919, 7927
 _DENSE = "Give it dense gradients (jax.grad), outside sparse(...)."
 _ACCUMULATES = (
     "it would apply what it gathered over several steps to the last step's rows alone."
-    " Join the gradients with a + b, and update once."
+    " Accumulate with jaxopt_pd.grad(..., microbatches=), and update once."
 )
 _NOT_BY_ROW = f"it mixes rows. {_DENSE}"
 _MOVES_ALL = f"it moves rows that the batch did not touch. {_DENSE}"

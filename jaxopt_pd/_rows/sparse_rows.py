@@ -24,9 +24,10 @@ Token = jax.Array | np.ndarray | np.bool_
 class SparseRows(
     Guarded,
     static=("num_rows",),
-    advice="put stock optax transformations inside jaxopt_pd.sparse(...), average over"
-    " devices with jaxopt_pd.pmean, apply with optax.apply_updates, or call"
-    " .to_dense()",
+    advice="put stock optax transformations inside jaxopt_pd.sparse(...), and use"
+    " jaxopt_pd.global_norm for a norm, jaxopt_pd.grad(microbatches=) to accumulate,"
+    " jaxopt_pd.partition for a function of labels, jaxopt_pd.pmean over devices,"
+    " optax.apply_updates to apply them, or .to_dense()",
 ):
     """A table that is zero but for some rows: `values[i]` adds to row `ids[i]`.
 

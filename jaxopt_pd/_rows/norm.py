@@ -1,0 +1,46 @@
+"""The norm of a tree that holds `SparseRows`."""
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import KeyPath, keystr
+
+from jaxopt_pd import _arrays
+from jaxopt_pd._kernels import Pooled
+from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows.guard import is_guarded
+from jaxopt_pd._rows.sparse_rows import SparseRows
+
+
+def global_norm(tree: object) -> jax.Array:
+    """`optax.tree.norm` of the dense tree, at the cost of the rows that it lists.
+
+    Repeated ids are summed first, and padding is left out.
+
+    Args:
+        tree: Gradients or updates: any pytree of arrays and `SparseRows`.
+
+    Returns:
+        A scalar of at least float32.
+
+    Examples:
+        >>> float(jpd.global_norm(jpd.SparseRows([0, 0], jnp.array([3.0, 3.0]), 5)))
+        6.0
+    """
+    named = jax.tree.leaves_with_path(tree, is_leaf=is_guarded)
+    sparse_rows.index_together([x for _, x in named if isinstance(x, SparseRows)])
+    return jnp.sqrt(sum((_sum_of_squares(*item) for item in named), jnp.float32(0)))
+
+
+def _sum_of_squares(path: KeyPath, leaf: jax.Array | SparseRows) -> jax.Array:
+    if isinstance(leaf, SparseRows):
+        merged = sparse_rows.merge(leaf)
+        if isinstance(merged.values, Pooled):
+            sizes = jnp.where(merged.ids >= 0, merged.values.root_mean_squares(), 0)
+            return jnp.square(sizes).sum() * _arrays.row_size(merged.sample)
+        leaf = _arrays.where_rows(merged.ids >= 0, merged.rows())
+    elif is_guarded(leaf):
+        raise TypeError(
+            f"tree{keystr(path)} must be an array or a SparseRows, got {type(leaf)}."
+        )
+    leaf = _arrays.widen(leaf)
+    return (leaf * leaf.conj()).real.sum()

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.table import FeatureTable, Impressions, is_table
-from jaxopt_pd._optim import layout
+from jaxopt_pd._optim import matching
 from jaxopt_pd._optim.block import check_gradient
 from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.merged import Merged
@@ -131,8 +131,8 @@ def table_optimizer(
         _checks.params(params, "The show/click table")
         paths, tables, tree = _tables(params)
         fresh = tree.unflatten(jax.eval_shape(_empty_ledger, table) for table in tables)
-        layout.check_like(_Ledgers(state.ledgers), _Ledgers(fresh))
-        grads, ledgers = tree.flatten_up_to(updates), tree.flatten_up_to(state.ledgers)
+        (stored,) = matching.checked(_Ledgers(state.ledgers), _Ledgers(fresh))
+        grads, ledgers = tree.flatten_up_to(updates), tree.flatten_up_to(stored)
         batches = []
         for path, gradient, table, ledger in zip(
             paths, grads, tables, ledgers, strict=True
@@ -167,7 +167,7 @@ def table_optimizer(
         return tree.unflatten(steps), CtrState(
             key=state.key,
             coefficients=_pair(coefficients),
-            ledgers=tree.unflatten(ledgers),
+            ledgers=matching.recast(tree.unflatten(ledgers), state.ledgers),
             weight=weight_state,
             embedding=vector_state,
         )

@@ -10,6 +10,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd import _xla
+from jaxopt_pd._optim import matching
 from jaxopt_pd._types import TreeDef
 
 
@@ -22,54 +23,6 @@ def shape_of(x: Any) -> jax.ShapeDtypeStruct:
 def with_rows(x: object, count: int) -> jax.ShapeDtypeStruct:
     x = shape_of(x)
     return jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype)
-
-
-_REINIT = "Call tx.init(params), or restore the state that was saved with these params."
-
-
-def _check_names(state: optax.OptState, expected: optax.OptState) -> None:
-    """Not containers, since a tuple may be a list, or an array an NNX variable."""
-    if isinstance(state, dict | list) and hasattr(expected, "_fields"):
-        raise TypeError(
-            f"state must be a {type(expected).__name__}, got a {type(state).__name__}."
-            " Restore a checkpoint into a target, such as tx.init(params)."
-        )
-
-    def names(tree: optax.OptState) -> list[str]:
-        paths = (path for path, _ in jax.tree.leaves_with_path(tree))
-        whole = (keystr(path, simple=True, separator=".") for path in paths)
-        return [name.removesuffix(".value") for name in whole]
-
-    given, wanted = names(state), names(expected)
-    if given != wanted:
-        extra = [name for name in given if name not in wanted]
-        lacking = [name for name in wanted if name not in given]
-        raise ValueError(
-            "state was made for other params, or by another optimizer: it has"
-            + (
-                f" {extra} and lacks {lacking}."
-                if extra or lacking
-                else f" {given}, where these params need {wanted}."
-            )
-            + f" {_REINIT}"
-        )
-
-
-def check_like(
-    state: optax.OptState, expected: optax.OptState, *, may_be_shorter: bool = False
-) -> None:
-    """Refuses a state whose leaves have other names or shapes."""
-    _check_names(state, expected)
-    named = jax.tree.leaves_with_path(state)
-    for (path, leaf), other in zip(named, jax.tree.leaves(expected), strict=True):
-        shape, wanted = shape_of(leaf).shape, shape_of(other).shape
-        is_shorter = () < shape < wanted and shape[1:] == wanted[1:]
-        if shape != wanted and not (is_shorter and may_be_shorter):
-            grow = " If the table has grown, call grow_state(tx, params, state)."
-            raise ValueError(
-                f"state{keystr(path)} has shape {shape}, where these params need"
-                f" {wanted}. {_REINIT}{grow if is_shorter else ''}"
-            )
 
 
 def _unused_counts(tree: object) -> Iterator[int]:
@@ -110,8 +63,9 @@ def tables_of_state(
         for table, count in zip(tables, counts, strict=True)
     ]
     probed = jax.eval_shape(init, tree.unflatten(resized))
-    _check_names(state, probed)
-    probed, named = jax.tree.leaves(probed), jax.tree.leaves_with_path(state)
+    matching.check_names(state, probed)
+    probed = jax.tree.leaves(matching.recast(probed, state))
+    named = jax.tree.leaves_with_path(state)
 
     def table_of(path: KeyPath, leaf: jax.Array, probe: tuple[int, ...]) -> int | None:
         shape = shape_of(leaf).shape
@@ -124,7 +78,7 @@ def tables_of_state(
                 == shape_of(jax.tree.leaves(tables[index])[0]).shape[:1] + probe[1:]
             ):
                 return index
-        check_like(state, jax.eval_shape(init, tree.unflatten(tables)))
+        matching.checked(state, jax.eval_shape(init, tree.unflatten(tables)))
         raise ValueError(
             f"state{keystr(path)}, of shape {shape}, is not laid out by the rows of"
             " params, so the transformation cannot run on some rows alone. Give it"

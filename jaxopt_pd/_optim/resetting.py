@@ -12,7 +12,7 @@ from jax import lax
 from jax.tree_util import keystr
 
 from jaxopt_pd import _arrays, _checks, _kernels
-from jaxopt_pd._optim import layout
+from jaxopt_pd._optim import layout, matching
 from jaxopt_pd._types import Integers, TreeDef
 
 
@@ -85,7 +85,8 @@ def reset_rows(
     blocks = {i: _block(names[i], given[i], rows, tables[i]) for i in tables}
 
     plain = {i: block for i, block in blocks.items() if not _is_wrapped(leaves[i])}
-    fresh = _fresh_state(tx.init, tree, leaves, plain, state)
+    own = matching.checked(state, jax.eval_shape(tx.init, params))
+    fresh = _fresh_state(tx.init, tree, leaves, plain, own)
     if rows.dtype != bool:  # The first of repeats wins, in the weights and the state.
         rows = _kernels.find_repeats(rows, len(next(iter(tables.values())))).distinct
     for i, block in blocks.items():
@@ -93,11 +94,12 @@ def reset_rows(
             leaves[i] = leaf._with_rows(rows, block)
         else:
             leaves[i] = set_rows(tables[i], rows, block)
-    old, state_tree = jax.tree.flatten(state)
-    return tree.unflatten(leaves), state_tree.unflatten(
+    old, state_tree = jax.tree.flatten(own)
+    own = state_tree.unflatten(
         x if new is None else set_rows(x, rows, new)
         for x, new in zip(old, fresh, strict=True)
     )
+    return tree.unflatten(leaves), matching.recast(own, state)
 
 
 def _for_each_leaf(values: object, tree: TreeDef) -> list[object]:
@@ -157,10 +159,8 @@ def _fresh_state(
     state: optax.OptState,
 ) -> list[jax.Array | None]:
     """For each leaf of the state its rows for the blocks, or None if it has none."""
-    shapes = jax.eval_shape(init, tree.unflatten(leaves))
-    layout.check_like(state, shapes)
     try:
-        follows = layout.state_that_follows(init, tree, leaves, blocks.keys(), shapes)
+        follows = layout.state_that_follows(init, tree, leaves, blocks.keys(), state)
     except ValueError as error:
         raise ValueError(
             "values must choose all the leaves that share their rows in this optimizer,"
@@ -204,12 +204,12 @@ def grow_state(
         (5,)
     """
     fresh = tx.init(params)
-    layout.check_like(state, fresh, may_be_shorter=True)
-    old, tree = jax.tree.flatten(state)
-    return tree.unflatten(
-        x if jnp.shape(x) == jnp.shape(new) else _with_start(new, x)
-        for x, new in zip(old, jax.tree.leaves(fresh), strict=True)
+    grown = jax.tree.map(
+        lambda x, new: x if jnp.shape(x) == jnp.shape(new) else _with_start(new, x),
+        matching.checked(state, fresh, may_be_shorter=True),
+        fresh,
     )
+    return matching.recast(grown, state)
 
 
 def _with_start(fresh: jax.Array, start: jax.Array) -> jax.Array:

@@ -2,10 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._kernels import Pooled
@@ -24,7 +23,7 @@ class Scale(NamedTuple):
 Change = jax.Array | Scale | Move
 # (g, w, divisor, setting, state) -> (change of w, new state), on a block of rows
 Formula = Callable[
-    [jax.Array, jax.Array | None, jax.Array | None, ArrayLike, list[jax.Array]],
+    [jax.Array, jax.Array | None, jax.Array | None, Any, list[jax.Array]],
     tuple[Change, list[jax.Array]],
 ]
 
@@ -42,7 +41,7 @@ class RowStep:
         self._traced = jax.jit(functools.partial(_step, jax.jit(formula), only_scales))
 
     def __call__(
-        self, leaf: Leaf, setting: ArrayLike, state: Sequence[jax.Array] = ()
+        self, leaf: Leaf, setting: object, state: Sequence[jax.Array] = ()
     ) -> tuple[jax.Array | SparseRows, list[jax.Array]]:
         """The update, and the new arrays of `state`, which have a row for each row."""
         # Outside jit, an optimizer that is made anew at each step would compile anew.
@@ -59,7 +58,7 @@ def _step(
     block: Block,
     table: jax.Array | None,
     divisor: jax.Array | None,
-    setting: ArrayLike,
+    setting: object,
     state: list[jax.Array],
 ) -> tuple[jax.Array | Merged, list[jax.Array]]:
     def on_block(

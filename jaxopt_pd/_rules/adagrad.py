@@ -12,12 +12,14 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
 from jaxopt_pd._rules.rule import (
+    NO_DECAY,
+    Decay,
     Outcome,
     Scale,
+    build_rule,
     per_element,
     per_row,
     row_mean,
-    row_rule,
 )
 
 
@@ -32,6 +34,7 @@ def paddle_adagrad(
     initial_g2sum: ArrayLike,
     reduce: Callable[[jax.Array], jax.Array] | None,
     *,
+    weight_decay: Decay = NO_DECAY,
     bounds: Bounds | None,
     keep_nan: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -44,12 +47,13 @@ def paddle_adagrad(
         return Scale(factor), g2sum + (reduce(g * g) if reduce else g * g)
 
     zeros = {"g2sum": per_row if reduce else per_element}
-    return row_rule(
+    return build_rule(
         name,
         step,
         AdagradState,
         zeros,
         learning_rate,
+        weight_decay=weight_decay,
         bounds=bounds,
         divides=True,
         keep_nan=keep_nan,
@@ -61,6 +65,7 @@ def rowwise_adagrad(
     learning_rate: optax.ScalarOrSchedule = 0.05,
     *,
     initial_g2sum: ArrayLike = 3.0,
+    weight_decay: Decay = NO_DECAY,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaGrad with one accumulator per row: Paddle's `SparseAdaGradSGDRule`.
@@ -76,6 +81,7 @@ def rowwise_adagrad(
     Args:
         learning_rate: A number or a schedule of the global step.
         initial_g2sum: The sum of squares at which the rate has fallen by `sqrt(2)`.
+        weight_decay: As for `sparse_sgd`.
         bounds: As for `sparse_sgd`.
 
     Returns:
@@ -88,7 +94,12 @@ def rowwise_adagrad(
         (1000,)
     """
     return paddle_adagrad(
-        "rowwise_adagrad", learning_rate, initial_g2sum, row_mean, bounds=bounds
+        "rowwise_adagrad",
+        learning_rate,
+        initial_g2sum,
+        row_mean,
+        weight_decay=weight_decay,
+        bounds=bounds,
     )
 
 
@@ -96,6 +107,7 @@ def elementwise_adagrad(
     learning_rate: optax.ScalarOrSchedule = 0.05,
     *,
     initial_g2sum: ArrayLike = 3.0,
+    weight_decay: Decay = NO_DECAY,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaGrad with one accumulator per element: Paddle's `StdAdaGradSGDRule`.
@@ -106,7 +118,12 @@ def elementwise_adagrad(
     The arguments, and `grad_divisor`, are those of `rowwise_adagrad`.
     """
     return paddle_adagrad(
-        "elementwise_adagrad", learning_rate, initial_g2sum, None, bounds=bounds
+        "elementwise_adagrad",
+        learning_rate,
+        initial_g2sum,
+        None,
+        weight_decay=weight_decay,
+        bounds=bounds,
     )
 
 
@@ -114,6 +131,7 @@ def rowwise_adagrad_v2(
     learning_rate: optax.ScalarOrSchedule = 0.05,
     *,
     eps: ArrayLike = 1e-8,
+    weight_decay: Decay = NO_DECAY,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Paddle's `SparseAdaGradV2SGDRule`, which is also FBGEMM's row-wise AdaGrad.
@@ -126,6 +144,7 @@ def rowwise_adagrad_v2(
     Args:
         learning_rate: A number or a schedule of the global step.
         eps: Added outside the root. Positive, since a listed row may have no gradient.
+        weight_decay: As for `sparse_sgd`.
         bounds: As for `sparse_sgd`.
 
     Returns:
@@ -137,12 +156,13 @@ def rowwise_adagrad_v2(
         g2sum = g2sum + row_mean(g * g)
         return Scale(-lr / (jnp.sqrt(g2sum) + jnp.asarray(eps, g.dtype))), g2sum
 
-    return row_rule(
+    return build_rule(
         "rowwise_adagrad_v2",
         step,
         AdagradState,
         {"g2sum": per_row},
         learning_rate,
+        weight_decay=weight_decay,
         bounds=bounds,
         divides=True,
         only_scales=True,

@@ -9,7 +9,15 @@ from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import Outcome, per_element, per_row, row_mean, row_rule
+from jaxopt_pd._rules.rule import (
+    NO_DECAY,
+    Decay,
+    Outcome,
+    build_rule,
+    per_element,
+    per_row,
+    row_mean,
+)
 
 
 class AdamState(NamedTuple):
@@ -23,6 +31,7 @@ def _adam(
     name: str,
     learning_rate: optax.ScalarOrSchedule,
     settings: tuple[ArrayLike, ArrayLike, ArrayLike],
+    weight_decay: Decay,
     bounds: Bounds | None,
     *,
     shared: bool,
@@ -52,7 +61,15 @@ def _adam(
 
     moment = per_row if shared else per_element
     zeros = {"mu": moment, "nu": moment, "row_count": lambda w: per_row(w).astype("i4")}
-    return row_rule(name, step, AdamState, zeros, learning_rate, bounds=bounds)
+    return build_rule(
+        name,
+        step,
+        AdamState,
+        zeros,
+        learning_rate,
+        weight_decay=weight_decay,
+        bounds=bounds,
+    )
 
 
 def sparse_adam(
@@ -61,6 +78,7 @@ def sparse_adam(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
+    weight_decay: Decay = NO_DECAY,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam in which each row keeps its own time: Paddle's `SparseAdamSGDRule`.
@@ -77,6 +95,7 @@ def sparse_adam(
         b1: Decay of the first moment.
         b2: Decay of the second moment.
         eps: Added outside the root. Positive, since a listed row may have no gradient.
+        weight_decay: As for `sparse_sgd`.
         bounds: As for `sparse_sgd`.
 
     Returns:
@@ -88,7 +107,9 @@ def sparse_adam(
         >>> tx.update(grads, tx.init(table), table)[1].row_count.tolist()
         [0, 1, 0]
     """
-    return _adam("sparse_adam", learning_rate, (b1, b2, eps), bounds, shared=False)
+    return _adam(
+        "sparse_adam", learning_rate, (b1, b2, eps), weight_decay, bounds, shared=False
+    )
 
 
 def rowwise_adam(
@@ -97,6 +118,7 @@ def rowwise_adam(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
+    weight_decay: Decay = NO_DECAY,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with two moments per row: Paddle's `SparseSharedAdamSGDRule`.
@@ -104,4 +126,6 @@ def rowwise_adam(
     The step is that of `sparse_adam`, with the same arguments. Afterwards only the mean
     of `mu` and of `nu` over each row is kept.
     """
-    return _adam("rowwise_adam", learning_rate, (b1, b2, eps), bounds, shared=True)
+    return _adam(
+        "rowwise_adam", learning_rate, (b1, b2, eps), weight_decay, bounds, shared=True
+    )

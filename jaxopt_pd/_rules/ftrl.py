@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
-from jaxopt_pd._rules.rule import Outcome, SetTo, per_element, row_rule
+from jaxopt_pd._rules.rule import Outcome, SetTo, build_rule, per_element
 
 # Paddle adds this to both penalties, which keeps the denominator above zero.
 _FLOOR = 1e-10
@@ -103,7 +103,7 @@ def ftrl(
         "squared": first_squared,
         "linear": first_linear if warm_start else per_element,
     }
-    return row_rule("ftrl", step, FtrlState, initial, schedule, reads_weights=True)
+    return build_rule("ftrl", step, FtrlState, initial, schedule, reads_weights=True)
 
 
 def _check_warm_start(

@@ -1,16 +1,17 @@
 """From a formula on a block of rows to an optax transformation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _xla
-from jaxopt_pd._optim import layout
+from jaxopt_pd._optim import matching
 from jaxopt_pd._optim.block import Infos, leaves_of
 from jaxopt_pd._optim.row_step import Change, RowStep, Scale
 from jaxopt_pd._rows.parts import Move
@@ -24,6 +25,10 @@ class SetTo(NamedTuple):
 
 
 Outcome = tuple[jax.Array | Scale | SetTo, *tuple[jax.Array, ...]]
+Decay = optax.ScalarOrSchedule | np.float32
+# optax.inject_hyperparams would put a float in its state, and older checkpoints would
+# then lack that entry. It leaves a NumPy scalar out.
+NO_DECAY = np.float32(0)
 
 
 def per_element(w: jax.Array) -> jax.Array:
@@ -38,13 +43,14 @@ def row_mean(x: jax.Array) -> jax.Array:
     return x.mean(axis=tuple(range(1, x.ndim)), keepdims=True)
 
 
-def row_rule(
+def build_rule(
     name: str,
     step: Callable[..., Outcome],
     state_type: Callable[..., optax.OptState],
-    initial: dict[str, Callable[[jax.Array], jax.Array]],
+    initial: dict[str, object],
     learning_rate: optax.ScalarOrSchedule,
     *,
+    weight_decay: Decay = NO_DECAY,
     bounds: Bounds | None = None,
     divides: bool = False,
     reads_weights: bool = False,
@@ -60,8 +66,9 @@ def row_rule(
             with one number per row broadcasts against `g`.
         state_type: A named tuple of `count` and the fields of `initial`.
         initial: For each field, a function from a leaf of weights to its first value,
-            which has a row for each of theirs.
+            which has a row for each of theirs. Or a tree of such functions.
         learning_rate: A number or a schedule.
+        weight_decay: Likewise.
         bounds: Limits on the new weights.
         divides: Whether the gradient is first divided by `grad_divisor`.
         reads_weights: Whether `step` uses `w`, which is otherwise allowed to be None.
@@ -70,7 +77,15 @@ def row_rule(
             `row_mean(g * g)`. Then the update of a bag stays one row.
     """
     schedule = _checks.rate(learning_rate)
+    decay_schedule = _checks.rate(weight_decay, "weight_decay")
     _checks.bounds(bounds)
+    is_known = not (callable(weight_decay) or _checks.is_traced(weight_decay))
+    decays = not is_known or bool(np.asarray(weight_decay))
+    makers, field_tree = jax.tree.flatten(list(initial.values()))
+
+    def pack(count: ArrayLike, trees: Iterable[object]) -> Any:
+        fields = zip(initial, field_tree.unflatten(trees), strict=True)
+        return state_type(count=count, **dict(fields))
 
     def first_state(
         params: optax.Params, place: Callable[[jax.Array, jax.Array], jax.Array]
@@ -80,8 +95,7 @@ def row_rule(
         def field(make: Callable[[jax.Array], jax.Array]) -> optax.Params:
             return jax.tree.map(lambda w: place(w, make(_arrays.widen(w))), params)
 
-        fields = {name: field(make) for name, make in initial.items()}
-        return state_type(count=jnp.zeros((), jnp.int32), **fields)
+        return pack(jnp.zeros((), jnp.int32), map(field, makers))
 
     init = jax.jit(functools.partial(first_state, place=_xla.shard_like))
     unsharded_init = functools.partial(first_state, place=lambda _, x: x)
@@ -90,7 +104,7 @@ def row_rule(
         g: jax.Array,
         w: jax.Array | None,
         divisor: jax.Array | None,
-        lr: ArrayLike,
+        settings: tuple[ArrayLike, ArrayLike],
         old: list[jax.Array],
     ) -> tuple[Change, list[jax.Array]]:
         divisor = (
@@ -100,46 +114,56 @@ def row_rule(
         )
         divided = g if divisor is None else g / divisor
         state = (_arrays.over_rows(x, g) for x in old)
-        change, *new = step(divided, w, jnp.asarray(lr, g.dtype), *state)
+        lr, decay = (jnp.asarray(x, g.dtype) for x in settings)
+        change, *new = step(divided, w, lr, *state)
         new = [x.reshape(was.shape) for x, was in zip(new, old, strict=True)]
-        if isinstance(change, Scale) and bounds is None:
+        if isinstance(change, Scale) and is_plain:
             return change if divisor is None else Scale(change.factor / divisor), new
         change = change.factor * divided if isinstance(change, Scale) else change
-        if bounds is None and not isinstance(change, SetTo):
+        if is_plain and not isinstance(change, SetTo):
             return change, new
         assert w is not None
-        move = Move(w, change.weights if isinstance(change, SetTo) else w + change)
+        if isinstance(change, SetTo):
+            target = change.weights - lr * decay * w if decays else change.weights
+        else:
+            change = change - lr * decay * w if decays else change
+            if bounds is None:
+                return change, new
+            target = w + change
+        move = Move(w, target)
         return move if bounds is None else bounded(move, bounds, keep_nan=keep_nan), new
 
-    step_leaf = RowStep(formula, only_scales=only_scales and bounds is None)
+    is_plain = bounds is None and not decays
+    step_leaf = RowStep(formula, only_scales=only_scales and is_plain)
 
     def update(
         updates: optax.Updates,
-        state: Any,
+        state: optax.OptState,
         params: optax.Params | None = None,
         *,
         grad_divisor: object = None,
         blocks: Infos | None = None,
         **_: object,
     ) -> tuple[optax.Updates, optax.OptState]:
-        if reads_weights or bounds is not None:
-            _checks.params(params, name if reads_weights else f"{name} with bounds")
+        if reads_weights or not is_plain:
+            cause = "weight_decay" if bounds is None else "bounds"
+            _checks.params(params, name if reads_weights else f"{name} with {cause}")
         leaves, tree = leaves_of(
             updates, params, grad_divisor if divides else None, blocks
         )
         shapes = tree.unflatten(leaf.shape for leaf in leaves)
-        layout.check_like(state, jax.eval_shape(unsharded_init, shapes))
-        fields = [jax.tree.flatten(getattr(state, field)) for field in initial]
-        lr = schedule(state.count)
+        own = matching.checked(state, jax.eval_shape(unsharded_init, shapes))
+        trees = field_tree.flatten_up_to([getattr(own, field) for field in initial])
+        fields = list(map(jax.tree.leaves, trees))
+        settings = schedule(own.count), decay_schedule(own.count)
         results = [
-            step_leaf(leaf, lr, [arrays[i] for arrays, _ in fields])
+            step_leaf(leaf, settings, [arrays[i] for arrays in fields])
             for i, leaf in enumerate(leaves)
         ]
-        new = {
-            field: fields[i][1].unflatten(arrays[i] for _, arrays in results)
-            for i, field in enumerate(initial)
-        }
-        steps = tree.unflatten(step for step, _ in results)
-        return steps, state_type(count=optax.safe_increment(state.count), **new)
+        new = pack(
+            optax.safe_increment(own.count),
+            (tree.unflatten(x[i] for _, x in results) for i in range(len(fields))),
+        )
+        return tree.unflatten(step for step, _ in results), matching.recast(new, state)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -6,7 +6,7 @@ import jax
 import optax
 
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import Outcome, Scale, row_rule
+from jaxopt_pd._rules.rule import NO_DECAY, Decay, Outcome, Scale, build_rule
 
 
 class SgdState(NamedTuple):
@@ -14,7 +14,11 @@ class SgdState(NamedTuple):
 
 
 def sparse_sgd(
-    learning_rate: optax.ScalarOrSchedule = 0.05, *, bounds: Bounds | None = None
+    learning_rate: optax.ScalarOrSchedule = 0.05,
+    *,
+    weight_decay: Decay = NO_DECAY,
+    bounds: Bounds | None = None,
+    use_divisor: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient descent on the touched rows: Paddle's `SparseNaiveSGDRule`.
 
@@ -22,8 +26,13 @@ def sparse_sgd(
 
     Args:
         learning_rate: A number or a schedule of the global step.
+        weight_decay: Likewise. A touched row also moves by `-lr * weight_decay * w`,
+            as in `optax.adamw`, before the bounds. `update` then needs params.
         bounds: `(low, high)`. With the rule last in its chain, a touched float32 weight
             ends within them, and a NaN step lands on `low`. `update` then needs params.
+        use_divisor: Whether to divide the gradient by `grad_divisor`, as
+            `rowwise_adagrad` does. With a 1 for each id that was read, that is
+            PyTorch's `scale_grad_by_freq`.
 
     Returns:
         A transformation that takes dense or `SparseRows` gradients.
@@ -40,6 +49,14 @@ def sparse_sgd(
     def step(g: jax.Array, _: object, lr: jax.Array) -> Outcome:
         return (Scale(-lr),)
 
-    return row_rule(
-        "sparse_sgd", step, SgdState, {}, learning_rate, bounds=bounds, only_scales=True
+    return build_rule(
+        "sparse_sgd",
+        step,
+        SgdState,
+        {},
+        learning_rate,
+        weight_decay=weight_decay,
+        bounds=bounds,
+        divides=use_divisor,
+        only_scales=True,
     )

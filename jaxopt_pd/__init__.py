@@ -24,6 +24,7 @@ from jaxopt_pd._rules.adagrad import (
     rowwise_adagrad_v2,
 )
 from jaxopt_pd._rules.adam import rowwise_adam, sparse_adam
+from jaxopt_pd._rules.custom import row_rule
 from jaxopt_pd._rules.ftrl import ftrl
 from jaxopt_pd._rules.initial import uniform_rows
 from jaxopt_pd._rules.sgd import sparse_sgd
@@ -57,6 +58,7 @@ __all__ = [
     "renorm",
     "renorm_rows",
     "reset_rows",
+    "row_rule",
     "rowwise_adagrad",
     "rowwise_adagrad_v2",
     "rowwise_adam",

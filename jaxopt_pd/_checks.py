@@ -154,6 +154,11 @@ def ids(values: Integers, name: str = "ids") -> jax.Array:
 def rows(value: Integers, num_rows: int) -> jax.Array:
     """Returns a choice of rows as flat int32 indices, or as a boolean for each row."""
     array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if array.dtype == np.uint32 and array.ndim > 1 and array.shape[-1] == 2:
+        raise TypeError(
+            f"rows must be rows of the table, got packed ids of shape {array.shape}."
+            " Pass vocabulary.find(packed)."
+        )
     if array.dtype != bool:
         return ids(array, "rows").ravel()
     if array.shape != (num_rows,):

@@ -64,6 +64,11 @@ def scratch(shapes: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
     return [jnp.full(x.shape, n, x.dtype) for n, x in enumerate(shapes, 1)]
 
 
+def unknown(x: jax.Array) -> jax.Array:
+    """Returns `x`. From a constant that fills a table, XLA computes as it compiles."""
+    return lax.optimization_barrier(x)
+
+
 def shard_like(table: jax.Array, x: jax.Array) -> jax.Array:
     """Returns `x`, which has a row for each of `table`, split over devices as it is.
 

@@ -78,6 +78,13 @@ def copies_of_buffers():
     return 1 + len(re.findall(r"f32\[4096,16\]\S* copy\(", text))
 
 
+def reductions_while_compiling():
+    tx, table = jpd.ctr_optimizer(KEY), jpd.FeatureTable.zeros(512, 4)
+    reset = lambda table, state, rows: jpd.reset_rows(tx, table, state, rows, 0.0)
+    text = compiled(reset, table, tx.init(table), jnp.ones(512, bool))
+    return 1 + ("reduce(" not in text)
+
+
 def rows_of_state_on_a_device():
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
     table = jax.device_put(jnp.ones((400, 4)), jax.NamedSharding(mesh, P("d")))
@@ -109,6 +116,7 @@ def rows_of_state_on_a_device():
             lambda xs: [jnp.zeros(x.shape, x.dtype) for x in xs],
             copies_of_buffers,
         ),
+        ("unknown", lambda x: x, reductions_while_compiling),
         ("shard_like", lambda table, x: x, rows_of_state_on_a_device),
     ],
 )

@@ -78,7 +78,8 @@ def shrink(
         max_unseen: So is a row that was not shown during the last so many calls.
         vocabulary: The `Vocabulary` that gives the table its rows, to free those that
             are evicted. For several tables, a tree of them like params; or one that all
-            share, which frees a row that all have evicted.
+            share, which frees a row that all have evicted. If other tables use its
+            rows too, call `reset_rows` on them, for the rows that were freed.
 
     Returns:
         The new `(params, state)`, or with a vocabulary `(params, state, vocabulary)`.
@@ -134,7 +135,9 @@ def _shrink(
     for leaf, fresh, i in zip(
         leaves, jax.tree.leaves(init(params)), followed, strict=True
     ):
-        if i is not None:  # A running minimum, say, starts at infinity.
+        # XLA would take minutes to find that a table of integers is all finite.
+        if i is not None and jnp.issubdtype(leaf.dtype, jnp.inexact):
+            # A running minimum, say, starts at infinity.
             broken[named[i][0]].append(~jnp.isfinite(leaf) & (leaf != fresh))
 
     ledgers, evicted, by_path = {}, {}, dict(named)

@@ -114,10 +114,17 @@ class Vocabulary(NamedTuple):
             rows: Indices, of which those outside the table are padding, or one boolean
                 for each row.
         """
-        return _remove(self, _checks.rows(rows, len(_checked(self).ids)))
+        rows = _checks.rows(rows, len(_checked(self).ids))
+        if not _checks.is_traced(rows) and isinstance(rows.sharding, jax.NamedSharding):
+            # Or the vocabulary would come to be split over devices as they are.
+            rows = jax.device_put(rows, rows.sharding.update(spec=jax.P()))
+        return _remove(self, rows)
 
     def grow(self, num_rows: int) -> "Vocabulary":
-        """A vocabulary with room for `num_rows` ids, in which each keeps its row."""
+        """A vocabulary with room for `num_rows` ids, in which each keeps its row.
+
+        The sketch of `min_count` stays as full as it was, however much it grows.
+        """
         if _checks.num_rows(num_rows) < len(_checked(self).ids):
             raise ValueError(
                 f"num_rows must be at least the present {len(self.ids)}, got"

@@ -31,18 +31,24 @@ def _unused_counts(tree: object) -> Iterator[int]:
     return (count for count in itertools.count(7919) if count not in taken)
 
 
-def state_that_follows(
+def probe(
     init: optax.TransformInitFn,
     tree: TreeDef,
     leaves: Sequence[object],
     chosen: Collection[int],
     state: optax.OptState,
-) -> list[bool]:
-    """For each leaf of `state`, whether it has a row for each of the chosen leaves'."""
+) -> tuple[int, list[jax.ShapeDtypeStruct]]:
+    """An odd number of rows, and the leaves of the state if the chosen had so many."""
     count = next(_unused_counts((leaves, state)))
     resized = [with_rows(x, count) if i in chosen else x for i, x in enumerate(leaves)]
-    probed = jax.tree.leaves(jax.eval_shape(init, tree.unflatten(resized)))
-    return [probe.shape[:1] == (count,) for probe in probed]
+    return count, jax.tree.leaves(jax.eval_shape(init, tree.unflatten(resized)))
+
+
+def not_by_row(path: KeyPath, leaf: object, consequence: str) -> ValueError:
+    return ValueError(
+        f"state{keystr(path)}, of shape {shape_of(leaf).shape}, is not laid out by the"
+        f" rows of params, {consequence}"
+    )
 
 
 def tables_of_state(
@@ -79,10 +85,11 @@ def tables_of_state(
             ):
                 return index
         matching.checked(state, jax.eval_shape(init, tree.unflatten(tables)))
-        raise ValueError(
-            f"state{keystr(path)}, of shape {shape}, is not laid out by the rows of"
-            " params, so the transformation cannot run on some rows alone. Give it"
-            " dense gradients, outside sparse(...)."
+        raise not_by_row(
+            path,
+            leaf,
+            "so the transformation cannot run on some rows alone. Give it dense"
+            " gradients, outside sparse(...).",
         )
 
     return [

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.tree_util import keystr
+from jax.tree_util import KeyPath, keystr
 
-from jaxopt_pd import _arrays, _checks, _kernels
+from jaxopt_pd import _arrays, _checks, _kernels, _xla
 from jaxopt_pd._optim import layout, matching
 from jaxopt_pd._types import Integers, TreeDef
+
+_START_AGAIN = "so its rows cannot be told apart. Start it again with tx.init(params)."
+_PIECES = 64
 
 
 @runtime_checkable
@@ -120,11 +123,18 @@ def _for_each_leaf(values: object, tree: TreeDef) -> list[object]:
 
 def _block(name: str, value: Any, rows: jax.Array, table: jax.Array) -> jax.Array:
     """A row of weights for each entry of `rows`."""
+    if callable(value):
+        raise TypeError(
+            f"values{name} must be a scalar or rows, got the function {value!r}. Call"
+            f" it for an array of shape {(len(rows), *table.shape[1:])}."
+        )
     shape, value = (len(rows), *table.shape[1:]), jnp.asarray(value, table.dtype)
     if value.shape in ((), shape[1:], shape):
         if rows.dtype == bool:
             return jnp.broadcast_to(
-                value, shape, out_sharding=_arrays.explicit_sharding(table)
+                _xla.unknown(value),
+                shape,
+                out_sharding=_arrays.explicit_sharding(table),
             )
         return jnp.broadcast_to(_arrays.replicated(value), shape)
     if rows.dtype == bool and not _checks.is_traced(rows):
@@ -160,16 +170,25 @@ def _fresh_state(
 ) -> list[jax.Array | None]:
     """For each leaf of the state its rows for the blocks, or None if it has none."""
     try:
-        follows = layout.state_that_follows(init, tree, leaves, blocks.keys(), state)
+        count, probed = layout.probe(init, tree, leaves, blocks.keys(), state)
     except ValueError as error:
         raise ValueError(
             "values must choose all the leaves that share their rows in this optimizer,"
             " such as the weight and the embedding of a FeatureTable."
         ) from error
+    follows = [x.shape[:1] == (count,) for x in probed]
+    named = jax.tree.leaves_with_path(state)
+    for (path, old), other, flag in zip(named, probed, follows, strict=True):
+        if not flag and other.shape != jnp.shape(old):
+            raise layout.not_by_row(path, old, _START_AGAIN)
     if not any(follows):
         return [None] * len(follows)
     given = [blocks.get(i, leaf) for i, leaf in enumerate(leaves)]
-    return _some_of_init(init, tuple(follows), tree.unflatten(given))
+    fresh = _some_of_init(init, tuple(follows), tree.unflatten(given))
+    for (path, old), new in zip(named, fresh, strict=True):
+        if new is not None and new.shape[1:] != jnp.shape(old)[1:]:
+            raise layout.not_by_row(path, old, _START_AGAIN)
+    return fresh
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -204,21 +223,29 @@ def grow_state(
         (5,)
     """
     fresh = tx.init(params)
-    grown = jax.tree.map(
-        lambda x, new: x if jnp.shape(x) == jnp.shape(new) else _with_start(new, x),
-        matching.checked(state, fresh, may_be_shorter=True),
-        fresh,
-    )
-    return matching.recast(grown, state)
+    lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(params)}
+
+    def grown(path: KeyPath, old: jax.Array, new: jax.Array) -> jax.Array:
+        if jnp.shape(old) == jnp.shape(new):
+            return old
+        if new.shape[:1] not in lengths:
+            raise layout.not_by_row(path, old, _START_AGAIN)
+        result = _with_start(new, old)
+        is_placed = not _checks.is_traced(result) and len(new.devices()) > 1
+        return jax.device_put(result, new.sharding) if is_placed else result
+
+    own = matching.checked(state, fresh, may_be_shorter=True)
+    return matching.recast(jax.tree.map_with_path(grown, own, fresh), state)
 
 
+@jax.jit
 def _with_start(fresh: jax.Array, start: jax.Array) -> jax.Array:
-    def put(fresh: jax.Array, start: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(fresh.astype(start.dtype), start, 0, 0)
+    """In pieces, since each passes whole through every device of a sharded table."""
+    size = -(-len(start) // _PIECES)
 
-    placed: Any = put
-    if (sharding := _arrays.explicit_sharding(fresh)) is not None:
-        placed = jax.sharding.auto_axes(put, out_sharding=sharding)
-    grown = placed(fresh, jnp.asarray(start))
-    is_placed = not _checks.is_traced(grown) and len(fresh.devices()) > 1
-    return jax.device_put(grown, fresh.sharding) if is_placed else grown
+    def copy(piece: jax.Array, table: jax.Array) -> jax.Array:
+        ids = jnp.minimum(piece * size + _arrays.positions(size), len(start) - 1)
+        return _kernels.put(table, ids, _kernels.take(start, ids))
+
+    fresh = _arrays.vary(fresh.astype(start.dtype), _arrays.axes_of(start))
+    return lax.fori_loop(jnp.int32(0), jnp.int32(_PIECES), copy, fresh)

@@ -47,9 +47,11 @@ class Lines(NamedTuple):
 def find(folder: str | os.PathLike[str]) -> list[pathlib.Path]:
     """The parts of the one table under `folder`."""
     folder = pathlib.Path(folder)
+    walk = os.walk(folder, followlinks=True)
+    files = (pathlib.Path(parent, name) for parent, _, names in walk for name in names)
     shards = {
         file: int(name[1])
-        for file in sorted(folder.rglob("part-*"))
+        for file in sorted(files)
         if (name := _NAME.fullmatch(file.name))
     }
     if not shards:
@@ -75,6 +77,8 @@ def _runs(file: pathlib.Path) -> Iterator[list[bytes]]:
     """The lines of a file, many at a time."""
     count = 0
     try:
+        if file.suffix == ".gz" and not file.stat().st_size:
+            raise EOFError("the file has no bytes")
         with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as opened:
             stream = io.BufferedReader(opened, 2**15)  # gzip gives lines slowly.
             while run := stream.readlines(2**15):

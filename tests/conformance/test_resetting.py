@@ -154,3 +154,49 @@ def test_bad_arguments():
     tx, table = jpd.ctr_optimizer(jax.random.key(0)), jpd.FeatureTable.zeros(5, 2)
     with pytest.raises(ValueError, match="the weight and the embedding"):
         jpd.reset_rows(tx, table, tx.init(table), [1], jpd.FeatureTable(None, 0.0))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.flatten(optax.sgd(0.1, momentum=0.9)),
+        optax.scale_by_lbfgs(),
+        optax.adafactor(min_dim_size_to_factor=2),
+    ],
+    ids=["flatten", "lbfgs", "adafactor"],
+)
+def test_state_that_is_not_by_row_is_refused(tx):
+    params = {"table": jnp.ones((3, 4)), "tower": jnp.ones(2)}
+    with pytest.raises(ValueError, match=r"not laid out by the rows.*tx\.init"):
+        jpd.reset_rows(tx, params, tx.init(params), [1], {"table": 0.0, "tower": None})
+    with pytest.raises(ValueError, match=r"tx\.init"):
+        jpd.grow_state(tx, params | {"table": jnp.ones((6, 4))}, tx.init(params))
+
+
+def test_packed_ids_are_not_rows_and_an_initializer_is_not_values():
+    tx, table, packed = jpd.sparse_adam(), jnp.ones((3, 4)), jpd.pack_ids([2])
+    with pytest.raises(TypeError, match=r"packed ids.*find"):
+        jpd.reset_rows(tx, table, tx.init(table), packed, 0.0)
+    with pytest.raises(TypeError, match=r"packed ids.*find"):
+        jpd.Vocabulary.empty(3).remove(packed)
+    with pytest.raises(TypeError, match=r"Call it for an array of shape \(1, 4\)"):
+        jpd.reset_rows(tx, table, tx.init(table), [1], jpd.uniform_rows(0.1))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_growing_needs_the_memory_of_no_whole_table_on_a_device(axis_type):
+    tx = jpd.elementwise_adagrad()
+    with jax.set_mesh(mesh_of(axis_type)):
+        old, new = (
+            jax.device_put(np.ones((n, 16), "f4"), P("d")) for n in (4096, 8192)
+        )
+        grow = lambda params, state: jpd.grow_state(tx, params, state)
+        assert temp_bytes(grow, new, tx.init(old), donate=()) < old.nbytes * 0.7
+
+
+def test_a_vocabulary_stays_whole_when_a_split_table_shrinks():
+    tx, vocab = jpd.ctr_optimizer(jax.random.key(0)), jpd.Vocabulary.empty(64)
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        table = jax.device_put(jpd.FeatureTable.zeros(64, 2), P("d"))
+        vocab = jpd.shrink(tx, table, tx.init(table), vocabulary=vocab)[2]
+    assert all(x.is_fully_replicated for x in vocab)

@@ -9,8 +9,11 @@ from jaxopt_pd._ctr.table import FeatureTable, Impressions
 from jaxopt_pd._ids.hashing import hash_ids
 from jaxopt_pd._ids.packing import pack_ids, unpack_ids
 from jaxopt_pd._ids.vocabulary import Vocabulary
+from jaxopt_pd._optim.averaging import average_weights, averaged
+from jaxopt_pd._optim.freezing import freeze_rows
 from jaxopt_pd._optim.partition import partition
 from jaxopt_pd._optim.resetting import grow_state, reset_rows
+from jaxopt_pd._optim.rounding import round_stochastically
 from jaxopt_pd._optim.transform import sparse
 from jaxopt_pd._renorm.function import renorm
 from jaxopt_pd._renorm.rows import renorm_rows
@@ -37,10 +40,13 @@ __all__ = [
     "Impressions",
     "SparseRows",
     "Vocabulary",
+    "average_weights",
+    "averaged",
     "ctr_optimizer",
     "dpsgd",
     "elementwise_adagrad",
     "feature_stats",
+    "freeze_rows",
     "ftrl",
     "global_norm",
     "grad",
@@ -58,6 +64,7 @@ __all__ = [
     "renorm",
     "renorm_rows",
     "reset_rows",
+    "round_stochastically",
     "row_rule",
     "rowwise_adagrad",
     "rowwise_adagrad_v2",

@@ -114,9 +114,15 @@ def is_in_a_users_map() -> bool:
     return any(frame.f_code in _MAPS for frame in inside[-1:])
 
 
-def is_in_set_to_zero() -> bool:
-    """It is how `optax.freeze` and `selective_transform` freeze a leaf."""
-    return is_running(_SET_TO_ZERO)
+def is_in_a_branch() -> bool:
+    return is_running(lax.cond, lax.switch)
+
+
+def is_zeroing_updates() -> bool:
+    """As `optax.freeze` does to a leaf, and `apply_if_finite` to a step."""
+    return is_running(_SET_TO_ZERO) or (
+        is_running(optax.tree.zeros_like) and is_in_a_branch()
+    )
 
 
 def is_later_in_a_chain() -> bool:

@@ -8,6 +8,7 @@ import enum
 import functools
 import math
 import statistics
+import zlib
 from collections.abc import Collection, Hashable
 
 import chex
@@ -33,6 +34,7 @@ class Stream(enum.IntEnum):
     VECTORS = 6
     REKEY = 7
     SHARDS = 8
+    ROUNDING = 9
 
 
 def check_key(key: chex.PRNGKey) -> jax.Array:
@@ -107,6 +109,18 @@ def _positions(like: ArrayLike, ids: jax.Array | None) -> tuple[jax.Array, jax.A
     if ids is None:
         return along(0) if shape else column, column
     return jnp.expand_dims(ids, range(ids.ndim, len(shape))), column
+
+
+def for_leaf(key: jax.Array, stream: Stream, name: str) -> jax.Array:
+    """By name, not position: each group of `optax.partition` counts from zero."""
+    return derive(key, stream, jnp.uint32(zlib.crc32(name.encode())))
+
+
+@jax.jit
+def fraction(key: jax.Array, like: jax.Array, ids: jax.Array | None) -> jax.Array:
+    """Float32 in the shape of `like`, in (0, 1], and in steps of 2**-31 near 0."""
+    word, _ = threefry(key, *_positions(like, ids))
+    return ((word >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
 
 
 @jax.jit

@@ -1,7 +1,6 @@
 """The optimizer of the show/click table."""
 
 import dataclasses
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.table import FeatureTable, Impressions, is_table
-from jaxopt_pd._optim import matching
+from jaxopt_pd._optim import layout, matching
+from jaxopt_pd._optim.averaging import AverageState
 from jaxopt_pd._optim.block import check_gradient
 from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.merged import Merged
@@ -112,13 +112,19 @@ def table_optimizer(
     def init(params: optax.Params) -> CtrState:
         _, tables, tree = _tables(params)
         parts = _by_part(tree, tables)
-        return CtrState(
+        state = CtrState(
             key=_random.key_data(key),
             coefficients=_pair(coefficients),
             ledgers=tree.unflatten(map(_empty_ledger, tables)),
             weight=rules.weight.init(parts.weight),
             embedding=rules.embedding.init(parts.embedding),
         )
+        if any(isinstance(x, AverageState) for x in layout.named_tuples(state)):
+            raise ValueError(
+                "weight and embedding must not hold average_weights, which would miss"
+                " new vectors. Chain it after ctr_optimizer."
+            )
+        return state
 
     def update(
         updates: optax.Updates,
@@ -162,6 +168,8 @@ def table_optimizer(
             ledgers[i], admitted = counts.add_batch(
                 ledgers[i], batches[i], _pair(coefficients), threshold, token
             )
+            if isinstance(kept, SparseRows):
+                sparse_rows.make_room(kept, len(admitted.ids))
             vectors[i] += first_vectors(state.key, path, admitted, tables[i].embedding)
         steps = map(FeatureTable, tree.flatten_up_to(weight_steps), vectors)
         return tree.unflatten(steps), CtrState(
@@ -176,9 +184,7 @@ def table_optimizer(
         key: jax.Array, path: KeyPath, admitted: counts.Admitted, table: jax.Array
     ) -> SparseRows:
         (num_rows, dim), length = table.shape, len(admitted.ids)
-        # By name, not position: each group of optax.partition counts from zero.
-        name = jnp.uint32(zlib.crc32(keystr(path).encode()))
-        key = _random.derive(key, _random.Stream.VECTORS, name)
+        key = _random.for_leaf(key, _random.Stream.VECTORS, keystr(path))
 
         def draw(_: None, rows: counts.Admitted) -> tuple[None, jax.Array]:
             columns = rows.evictions[:, None] * dim + _arrays.positions(dim)[None]

@@ -54,6 +54,7 @@ _REASONS = {
     "DifferentiallyPrivateAggregateState": _RANDOM,
     "PrivateState": _RANDOM,
     "MonitorState": "its state changes form. Chain it outside, on dense updates.",
+    "FreezeRowsState": "its masks go by the table's rows. Chain it before sparse(...).",
     "CtrState": "it counts by the table's own ids. Chain it after sparse(...).",
 }
 # Their norms take in the gradient too, so the trace alone does not give them away.

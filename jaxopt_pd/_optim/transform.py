@@ -35,8 +35,8 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
             does, takes it over the touched rows, and warns.
 
     Returns:
-        A transformation whose state is exactly that of `tx`, and whose updates have the
-        form of the gradients.
+        A transformation whose state is that of `tx` on params of at least float32, and
+        whose updates have the form of the gradients.
 
     Examples:
         >>> tx = jpd.sparse(optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.5)))
@@ -49,7 +49,10 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
     if not isinstance(tx, optax.GradientTransformation | optax.MultiSteps):
         raise TypeError(f"tx must be an optax.GradientTransformation, got {tx!r}.")
     inner = optax.with_extra_args_support(tx)
-    sharded_init = jax.jit(functools.partial(layout.init_by_row, inner.init))
+
+    @jax.jit
+    def sharded_init(params: optax.Params) -> optax.OptState:
+        return layout.init_by_row(inner.init, jax.tree.map(_widen_floats, params))
 
     def init(params: optax.Params) -> optax.OptState:
         refusals.check_state(jax.eval_shape(inner.init, params))
@@ -105,6 +108,10 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
         ), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _widen_floats(x: jax.Array) -> jax.Array:
+    return _arrays.widen(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 # Rows that are not real are zero, so that they add nothing to a norm.

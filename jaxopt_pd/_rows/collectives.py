@@ -72,7 +72,9 @@ def pmean(tree: Tree, axis_name: Hashable) -> Tree:
             assert isinstance(total, SparseRows)
             # Leaves that had the same ids still have.
             index = indexes.setdefault(sparse_rows.index_of(x), sparse_rows.Index())
-            total = sparse_rows.from_parts(total._parts, x.num_rows, index=index)
+            total = sparse_rows.from_parts(
+                sparse_rows.parts_of(total), x.num_rows, index=index
+            )
             return total / lax.axis_size(axis_name)
         if isinstance(x, Guarded):
             raise TypeError(

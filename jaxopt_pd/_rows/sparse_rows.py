@@ -161,7 +161,7 @@ class SparseRows(
 
     def _in_place_of_a_map(self) -> "SparseRows | None":
         # Zeros for ids would touch row 0, and a zero token would have the table copied.
-        if not _borrowed.is_in_set_to_zero():
+        if not _borrowed.is_zeroing_updates():
             return None
         if _borrowed.is_in_control_flow():  # The other branch keeps the length.
             empty = Add(jnp.full_like(self.ids, -1), jnp.zeros_like(self.values))
@@ -185,6 +185,11 @@ class SparseRows(
         ):
             ids, values = stored[0].entries()
             stored = (Add(ids, _arrays.widen(values)),)
+        if (room := _room(self)[0]) > stored[
+            0
+        ].ids.size and _borrowed.is_in_control_flow():
+            stored = (Add(*(_arrays.resize(x, room) for x in stored[0].entries())),)
+            token = loss_token(self)
         if not np.ndim(token):
             lengths = (np.prod(p.ids.shape, dtype=int) for p in stored)
             spread = (
@@ -211,9 +216,36 @@ def from_parts(
     return rows
 
 
-def with_parts(rows: SparseRows, given: Sequence[Part]) -> SparseRows:
-    """Other entries, for the same table and step."""
-    return from_parts(given, rows.num_rows, loss_token(rows))
+def with_parts(
+    rows: SparseRows,
+    given: Sequence[Part],
+    index: Index | None = None,
+    token: Token | None = None,
+) -> SparseRows:
+    """Other entries, for the same table and step. They also wait for `token`."""
+    token = loss_token(rows) if token is None else loss_token(rows) | token
+    result = from_parts(given, rows.num_rows, token, index)
+    vars(result)["_room"] = _room(rows)
+    return result
+
+
+def _room(rows: SparseRows) -> list[int]:
+    """One number, which all that were made from one gradient share."""
+    return vars(rows).setdefault("_room", [0])
+
+
+def make_room(gradient: SparseRows, more: int) -> None:
+    """Notes that the update of `gradient` has `more` entries than it.
+
+    The branch of a `cond` that skips the step gives the gradient back, zeroed or not.
+    It is traced second, and then pads it to the same length.
+    """
+    if _borrowed.is_in_control_flow():
+        _room(gradient)[0] = len(gradient.ids) + more
+
+
+def parts_of(rows: SparseRows) -> tuple[Part, ...]:
+    return rows._parts
 
 
 def index_of(rows: SparseRows) -> Index:
@@ -317,8 +349,8 @@ def _scaled(
         ids, values = part.entries()
         return Add(ids, operation(values, factor))
 
-    scaled = list(map(scale, rows._parts))
-    return from_parts(scaled, rows.shape[0], loss_token(rows), index_of(rows))
+    _ = rows.shape  # It refuses a stack.
+    return with_parts(rows, list(map(scale, rows._parts)), index_of(rows))
 
 
 def _for_display(

@@ -54,7 +54,8 @@ def load_table(
         num_rows: Rows of the result. By default there is one for each id, and none
             free.
         b1: The `b1` of the Adam rules, or a pair for the weight's and the embedding's.
-            A row's count of steps is recovered from the stored powers.
+            A row's count of steps is recovered from the stored powers. For Paddle's
+            next step, the rules of `tx` must have the same.
         b2: Likewise.
 
     Returns:
@@ -66,7 +67,14 @@ def load_table(
             key, or does not fit `tx` and `dim`.
     """
     dim, files = _checks.integer("dim", dim, 1), _parts.find(folder)
-    blank = jax.eval_shape(lambda: tx.init(FeatureTable.zeros(1, dim)))
+    try:
+        blank = jax.eval_shape(lambda: tx.init(FeatureTable.zeros(1, dim)))
+    except ValueError as error:
+        raise ValueError(
+            "tx must take a FeatureTable alone, got an optimizer that does not, as a"
+            " partition of a whole model. Pass its ctr_optimizer, and give the rest of"
+            " the model an optimizer and a state of its own."
+        ) from error
     betas = zip(_pair("b1", b1), _pair("b2", b2), strict=True)
     scalar = _Rule("weight", _rule_state(blank, "weight"), next(betas), _WEIGHT + 1)
     vector_state = _rule_state(blank, "embedding")
@@ -111,11 +119,24 @@ def load_table(
     params, state, vocabulary = result
     return (
         params,
-        state,
+        state if stats.is_ctr(state) else _start_the_rest(tx.init, params, state),
         vocabulary._replace(
             calls=jnp.zeros_like(vocabulary.calls),
             last_seen=jnp.zeros_like(vocabulary.last_seen),
         ),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2, keep_unused=True)
+def _start_the_rest(
+    init: optax.TransformInitFn, params: FeatureTable, state: optax.OptState
+) -> optax.OptState:
+    """What else a chain holds, such as an average, starts from the loaded weights."""
+    return jax.tree.map(
+        lambda loaded, fresh: loaded if stats.is_ctr(loaded) else fresh,
+        state,
+        init(params),
+        is_leaf=stats.is_ctr,
     )
 
 
@@ -228,6 +249,13 @@ def _rows(
             "expected a whole slot and a whole number of unseen days after the key, got"
             f" {whole[fits.argmin()].tolist()}. Only tables of CtrCommonAccessor and"
             " SparseAccessor can be loaded.",
+        )
+    if (is_negative := (numbers[:, [_SHOW, _CLICK]] < 0).any(axis=1)).any():
+        raise block.error(
+            is_negative.argmax(),
+            "expected shows and clicks of 0 or more, got"
+            f" {numbers[is_negative.argmax(), [_SHOW, _CLICK]].tolist()}. Copy the file"
+            " again.",
         )
     slot, unseen = whole.astype(np.int32).T
     return _Rows(

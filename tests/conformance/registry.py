@@ -113,6 +113,41 @@ def _max_norm(learning_rate, max_norm=0.3):
     return optax.chain(jpd.sparse_sgd(learning_rate), jpd.renorm_rows(max_norm))
 
 
+def _own_rule(learning_rate):
+    def step(g, w, lr, state):
+        mu, nu = 0.5 * state["mu"] + g, state["nu"] + (g * g).mean()
+        return -lr * mu / jnp.sqrt(nu), {"mu": mu, "nu": nu}
+
+    init = lambda w: {"mu": jnp.zeros_like(w), "nu": 1.0}
+    return jpd.row_rule(learning_rate, step, init, weight_decay=0.1)
+
+
+def _partition(learning_rate):
+    groups = {1: jpd.sparse_sgd(learning_rate), 2: jpd.sparse_adam(learning_rate)}
+    return jpd.partition(groups, lambda params: jax.tree.map(jnp.ndim, params))
+
+
+def _averaging(learning_rate):
+    return optax.chain(jpd.rowwise_adagrad(learning_rate), jpd.average_weights(0.8))
+
+
+def _rounding(learning_rate):
+    return optax.chain(jpd.sparse_sgd(learning_rate), jpd.round_stochastically(key()))
+
+
+def _freezing(learning_rate):
+    """Its masks are made for each size of table."""
+
+    def update(grads, state, params, **extra):
+        mask = lambda w: np.arange(len(w)) == 0
+        tx = optax.chain(jpd.freeze_rows(jax.tree.map(mask, params)), rule)
+        return tx.update(grads, state, params, **extra)
+
+    rule = jpd.sparse_adam(learning_rate, weight_decay=0.1)
+    init = optax.chain(jpd.freeze_rows(None), rule).init
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
 def _ctr(learning_rate, threshold=1.45):
     return jpd.ctr_optimizer(
         key(),
@@ -153,6 +188,11 @@ REGISTRY = [
     Entry("bounded_chain", _bounded_chain),
     Entry("sparse_adamw", _adamw),
     Entry("renorm_rows", _max_norm),
+    Entry("row_rule", _own_rule),
+    Entry("partition", _partition),
+    Entry("average_weights", _averaging),
+    Entry("round_stochastically", _rounding),
+    Entry("freeze_rows", _freezing),
     Entry("ctr_optimizer", _ctr, "ctr"),
     Entry("heter_ps", _heter, "ctr"),
     Entry(
@@ -167,6 +207,7 @@ REGISTRY = [
 OF_EACH_KIND = (
     "sparse_adam",
     "bounded_chain",
+    "average_weights",
     "ctr_optimizer",
     "dpsgd",
     "lazy_dpsgd",

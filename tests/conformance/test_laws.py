@@ -11,7 +11,6 @@ import pytest
 import jaxopt_pd as jpd
 from tests.conformance.registry import BATCH, ROWS, USED, batch, law, loss
 from tests.helpers import (
-    apply,
     assert_close,
     assert_identical,
     is_rows,
@@ -189,8 +188,7 @@ def test_bfloat16_weights(entry):
     ):
         moved, expected = np.float32(ours) - np.float32(first), theirs - its_first
         assert np.linalg.norm(moved - expected) < 0.3 * np.linalg.norm(expected)
-    if entry.name != "sparse_adamw":  # Its state is exactly optax's.
-        assert all(x.dtype.itemsize >= 4 for x in jax.tree.leaves(state))
+    assert all(x.dtype.itemsize >= 4 for x in jax.tree.leaves(state))
 
 
 @law()
@@ -209,8 +207,11 @@ def test_a_restored_run_goes_on_bit_for_bit(entry, tmp_path):
 
 
 @law("memory")
-def test_temporary_memory_does_not_grow_with_the_table(entry):
-    tx = entry.make()
+@pytest.mark.parametrize("skips", [False, True], ids=["", "apply_if_finite"])
+def test_temporary_memory_does_not_grow_with_the_table(entry, skips):
+    if skips and entry.is_private:
+        pytest.skip("A private optimizer refuses to be skipped.")
+    tx = optax.apply_if_finite(entry.make(), 3) if skips else entry.make()
 
     def needs(rows):
         params = jax.eval_shape(lambda: entry.prepare(entry.params(rows)))
@@ -233,14 +234,11 @@ def test_a_table_smaller_than_the_batch(entry):
 
 
 @law("idle")
-def test_apply_if_finite_skips_a_bad_step(entry):
-    tx, params = optax.apply_if_finite(entry.make(), 3), entry.params()
-    ids, y = batch(0)
-
-    @jax.jit
-    def step(y):
-        grads, extra = entry.inputs(params, ids, y, dense=entry.kind == "ctr")
-        return apply(tx, grads, tx.init(params), params, **extra)[0]
-
-    assert_close(step(y * np.nan), params)
-    assert_close(step(y), entry.train(entry.make(), [batch(0)])[0])
+def test_a_step_that_apply_if_finite_skips_leaves_no_trace(entry):
+    tx, (ids, y) = optax.apply_if_finite(entry.make(), 3), batch(1)
+    params, state = entry.train(tx, [batch(0)])
+    params = params._replace(weight=params.weight.at[0].set(-0.0))
+    skipped, after = entry.jitted(tx)(params, state, ids, y * np.nan)
+    assert_identical((skipped, after.inner_state), (params, state.inner_state))
+    params, state = entry.train(tx, [batch(0), (ids, y * np.nan), batch(1), batch(2)])
+    assert_close((params, state.inner_state), entry.baseline())

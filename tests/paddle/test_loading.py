@@ -210,3 +210,31 @@ def test_it_streams(tmp_path, monkeypatch):
     assert peak < len(data) / 2
     assert_identical(table.weight, np.arange(len(keys), dtype=np.float32))
     assert_identical(jpd.unpack_ids(vocab.ids), keys)
+
+
+def test_parts_are_never_passed_over(tmp_path):
+    folder = REFERENCE / "table_ctr_adagrad/event22_save0/000"
+    (tmp_path / "linked").symlink_to(folder)
+    tx = jpd.ctr_optimizer(KEY)
+    lines = sum(len(file.read_bytes().splitlines()) for file in folder.iterdir())
+    assert jpd.paddle.load_table(tmp_path, tx, dim=8)[2].size == lines
+    (tmp_path / "linked").unlink()
+    with pytest.raises(ValueError, match=r"line 1: expected more gzip.*no bytes"):
+        from_bytes(tmp_path, b"", name="part-000-00000.gz")
+
+
+def test_a_chain_starts_from_the_loaded_weights_and_a_partition_is_refused(tmp_path):
+    folder, ctr = REFERENCE / "table_ctr_adagrad/event22_save0", jpd.ctr_optimizer(KEY)
+    tx = optax.chain(ctr, jpd.average_weights(0.9))
+    table, state, _ = jpd.paddle.load_table(folder, tx, dim=8)
+    assert_identical(jpd.averaged(table, state), table)
+    assert_identical(state[0], jpd.paddle.load_table(folder, ctr, dim=8)[1])
+    with pytest.raises(ValueError, match="must take a FeatureTable alone"):
+        jpd.paddle.load_table(folder, optax.partition({0: ctr}, {"table": 0}), dim=8)
+    with pytest.raises(ValueError, match=r"line 1: expected shows .* \[-2.0, 1.0\]"):
+        jpd.paddle.load_table(write(tmp_path, b"7 1 0 0 -2 1 0.5 0.5\n"), ctr, dim=8)
+
+
+def write(folder, data):
+    (folder / "part-000-00000").write_bytes(data)
+    return folder

@@ -1,0 +1,207 @@
+"""A moving average of the weights, which each row catches up on when it next moves.
+
+Between its updates a row is constant, so its average nears it by the product of the
+decays since. A clock sums their logarithms, and each row notes when it last caught up.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import KeyPath, keystr
+
+from jaxopt_pd import _arrays, _checks, _kernels, _xla
+from jaxopt_pd._optim import layout, matching
+from jaxopt_pd._optim.block import Block, check_gradient
+from jaxopt_pd._rows import compensated, sparse_rows
+from jaxopt_pd._rows.guard import is_guarded
+from jaxopt_pd._rows.merged import Merged
+from jaxopt_pd._rows.sparse_rows import SparseRows
+
+_LEAST_DECAY = 1e-30  # in place of 0, which has no logarithm
+
+
+class AverageState(NamedTuple):
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    clock: jax.Array  # in two words, as `compensated` keeps sums
+    average: optax.Params
+    row_clock: optax.Params
+
+
+class _Leaf(NamedTuple):
+    average: jax.Array
+    row_clock: jax.Array
+
+    def now(self, w: jax.Array, clock: jax.Array) -> jax.Array:
+        high, low = (clock[i] - self.row_clock[..., i] for i in (0, 1))
+        w, kept = _arrays.widen(w), _arrays.over_rows(jnp.exp(high + low), w)
+        return w + (self.average - w) * kept
+
+
+def average_weights(
+    decay: optax.ScalarOrSchedule,
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps a moving average of the weights, at the cost of the touched rows.
+
+    It goes last in a chain, passes updates on as they are, and needs params. Read the
+    average with `averaged`. Its state is a float32 copy of the params, and 8 bytes for
+    each row.
+
+    Args:
+        decay: The share of the average that a step keeps, from 0 to 1. A number, or a
+            schedule of the global step.
+
+    Returns:
+        A transformation that takes dense or `SparseRows` updates.
+
+    Examples:
+        >>> tx = optax.chain(jpd.sparse_sgd(1.0), jpd.average_weights(0.75))
+        >>> table, grads = jnp.zeros(2), jpd.SparseRows([1], [-4.0], 2)
+        >>> updates, state = tx.update(grads, tx.init(table), table)
+        >>> jpd.averaged(optax.apply_updates(table, updates), state).round(3).tolist()
+        [0.0, 1.0]
+    """
+    if not callable(decay):
+        _checks.full_precision(decay=decay)
+        _checks.number("decay", decay, at_least=0, at_most=1)
+
+    def tick(count: jax.Array) -> jax.Array:
+        if isinstance(decay, float):  # In float32, 1 - 0.9999 is off by 0.02%.
+            return jnp.float32(np.log(max(decay, _LEAST_DECAY)))
+        value = decay(count) if callable(decay) else decay
+        return jnp.log(jnp.clip(jnp.float32(value), _LEAST_DECAY, 1))
+
+    def update(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **_: object,
+    ) -> tuple[optax.Updates, optax.OptState]:
+        _checks.params(params, "average_weights")
+        named, tree = jax.tree.flatten_with_path(updates, is_leaf=is_guarded)
+        own = matching.checked(state, jax.eval_shape(_init, params))
+        columns = map(tree.flatten_up_to, (params, own.average, own.row_clock))
+        results = [
+            _catch_up(*item, jnp.asarray(w), _Leaf(*stored), own.clock)
+            for item, w, *stored in zip(named, *columns, strict=True)
+        ]
+        new = AverageState(
+            jnp.asarray(optax.safe_increment(own.count)),
+            jnp.stack(compensated.add(own.clock[0], own.clock[1], tick(own.count))),
+            *(tree.unflatten(leaf[i] for _, leaf in results) for i in (0, 1)),
+        )
+        return tree.unflatten(x for x, _ in results), matching.recast(new, state)
+
+    return optax.GradientTransformationExtraArgs(_init, update)
+
+
+@jax.jit
+def _init(params: optax.Params) -> AverageState:
+    _checks.real("params", params)
+
+    def row_clock(w: jax.Array) -> jax.Array:
+        return _xla.shard_like(w, jnp.zeros((*w.shape[:1], 2), jnp.float32))
+
+    return AverageState(
+        jnp.zeros((), jnp.int32),
+        jnp.zeros(2, jnp.float32),
+        jax.tree.map(lambda w: jnp.copy(_arrays.widen(w)), params),
+        jax.tree.map(row_clock, params),
+    )
+
+
+def _catch_up(
+    path: KeyPath,
+    update: jax.Array | SparseRows,
+    table: jax.Array,
+    stored: _Leaf,
+    clock: jax.Array,
+) -> tuple[jax.Array | SparseRows, _Leaf]:
+    """Brings the rows that are about to move up to the step before this one."""
+    check_gradient(path, update, table)
+    if not isinstance(update, SparseRows):
+        block = Block(_arrays.any_in_row(update))
+        return update, _on_block(table, clock, stored, block)[0]
+    parts, token = sparse_rows.parts_of(update), jnp.zeros((), bool)
+    for part in parts:
+        count = part.count if isinstance(part, Merged) else None
+        ids = part.ids if isinstance(part, Merged) else part.flat_ids()
+        stored, token = _on_rows(table, clock, (stored, token), ids, count)
+    index = sparse_rows.index_of(update)
+    return sparse_rows.with_parts(update, parts, index, token), stored
+
+
+_Progress = tuple[_Leaf, jax.Array]  # with a token that waits for the rows read so far
+
+
+def _on_block(
+    table: jax.Array, clock: jax.Array, stored: _Leaf, block: Block
+) -> _Progress:
+    rows = _Leaf(*map(block.gather, stored))
+    average = _xla.read_once(rows.now(block.gather(table), clock))
+    now = jnp.zeros_like(rows.row_clock) + clock.reshape(*[1] * block.touched.ndim, 2)
+    token = _xla.token_of(average.sum())
+    if block.ids is not None:
+        block = block._replace(ids=_xla.depend_on(token, block.ids))
+    return _Leaf(*map(block.scatter, stored, (average, now))), token
+
+
+@jax.jit
+def _on_rows(
+    table: jax.Array,
+    clock: jax.Array,
+    start: _Progress,
+    ids: jax.Array,
+    count: jax.Array | None,
+) -> _Progress:
+    """Repeats of an id write the same row."""
+
+    def step(before: _Progress, ids: jax.Array) -> tuple[_Progress, None]:
+        stored, token = _on_block(table, clock, before[0], Block(ids >= 0, ids))
+        return (stored, before[1] | token), None
+
+    return _kernels.in_chunks(step, start, ids, count, _arrays.row_size(table))[0]
+
+
+def averaged(params: optax.Params, state: optax.OptState) -> Any:
+    """The moving average that `average_weights` keeps. It costs the whole table.
+
+    It equals `optax.incremental_update(new, average, 1 - decay)` run on every row after
+    every step, starting from the initial weights.
+
+    Args:
+        params: As they are after the step that gave `state`.
+        state: The state of `average_weights`, or of a chain or partition that holds it.
+
+    Returns:
+        A tree like params, in their dtypes. A leaf that has no average is as in params.
+    """
+    states = [x for x in layout.named_tuples(state) if isinstance(x, AverageState)]
+    if not states:
+        raise ValueError(
+            "state must be, or contain, that of average_weights, got"
+            f" {type(state).__name__}. Put average_weights last in the chain."
+        )
+    named, tree = jax.tree.flatten_with_path(params)
+    places = {matching.name_of(path): i for i, (path, _) in enumerate(named)}
+    leaves = [w for _, w in named]
+    for own in states:
+        (clock,) = jax.tree.leaves(own.clock)
+        averages = jax.tree.leaves_with_path(own.average)
+        for (path, x), at in zip(averages, jax.tree.leaves(own.row_clock), strict=True):
+            i = places.pop(matching.name_of(path), None)
+            if i is None or jnp.shape(leaves[i]) != x.shape:
+                raise ValueError(
+                    f"state must hold one average for each leaf of params, got one for"
+                    f" params{keystr(path)} of shape {x.shape} that is a second one, or"
+                    " fits no leaf. Pass the params that were trained with this state."
+                )
+            leaves[i] = _averaged(_Leaf(x, at), leaves[i], clock)
+    return tree.unflatten(leaves)
+
+
+@jax.jit
+def _averaged(stored: _Leaf, w: jax.Array, clock: jax.Array) -> jax.Array:
+    return stored.now(w, clock).astype(w.dtype)

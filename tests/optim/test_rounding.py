@@ -1,0 +1,99 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_pd as jpd
+from tests.helpers import apply, assert_identical, jit_apply
+
+KEY = jax.random.key(0)
+ROUND = jpd.round_stochastically(KEY)
+each_dtype = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+
+
+def every_row(values):
+    return jpd.SparseRows(np.arange(len(values)), values, len(values))
+
+
+@pytest.mark.runs_long
+@pytest.mark.parametrize("form", [every_row, lambda x: x], ids=["sparse", "dense"])
+@pytest.mark.parametrize("wrap", [optax.chain, lambda tx: optax.apply_if_finite(tx, 1)])
+def test_small_steps_add_up(form, wrap):
+    tx = wrap(optax.chain(jpd.sparse_sgd(1e-4), ROUND))
+    table = jnp.ones((256, 16), jnp.bfloat16)
+    step = lambda _, c: apply(tx, form(jnp.ones_like(table)), c[1], c[0])
+    table, _ = jax.lax.fori_loop(0, 500, step, (table, tx.init(table)))
+    table = np.float64(table)
+    assert abs(table.mean() - 0.95) < 1e-3
+    # Draws are independent: each of 500 steps moves by 2**-8 with a chance of 0.0256.
+    for deviations in (table.std(0), table.std(1, ddof=1)):
+        assert abs(deviations.mean() - 2**-8 * np.sqrt(500 * 0.0256 * 0.9744)) < 1e-3
+
+
+@pytest.mark.runs_long
+@each_dtype
+@pytest.mark.parametrize("form", [every_row, lambda x: x], ids=["sparse", "dense"])
+def test_it_lands_on_a_neighbour_without_bias(dtype, form):
+    rng, draws = np.random.default_rng(0), 4000
+    size = lambda: rng.normal(size=200) * 10.0 ** rng.uniform(-6, 2, 200)
+    w = np.append(size(), [1, 1, -1, 0, 0, 2, 1, 3]).astype(dtype)
+    step = np.float32(np.append(size(), [-1e-3, 1e-3, 1e-3, 1e-8, -1e-8, -2, 0, -3.1]))
+    table, steps = (jnp.tile(x, (draws, 1)) for x in (w, step))
+    new = np.float64(jit_apply(ROUND, form(steps), ROUND.init(table), table)[0])
+
+    every = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+    grid, exact = np.unique(every[np.isfinite(every)]), np.float64(w) + step
+    low = grid[np.searchsorted(grid, exact, "right") - 1]
+    high = grid[np.searchsorted(grid, exact)]
+    assert ((new == low) | (new == high)).all()
+    deviation = np.sqrt((exact - low) * (high - exact) / draws)
+    assert (abs(new.mean(0) - exact) <= 4.5 * deviation + (high - low) / draws).all()
+
+
+@each_dtype
+def test_what_is_not_finite_stays_so_and_a_set_row_is_exact(dtype):
+    table = jnp.array([np.inf, 1, 1, jnp.finfo(dtype).max], dtype)
+    steps = jnp.array([-1, np.nan, -np.inf, 1])
+    new = apply(ROUND, steps, ROUND.init(table), table)[0]
+    np.testing.assert_array_equal(np.float32(new), [np.inf, np.nan, -np.inf, table[3]])
+    tx, table = optax.chain(jpd.ftrl(0.1, l1=9.0), ROUND), jnp.full(99, 0.3, dtype)
+    assert not apply(tx, every_row(jnp.full(99, 0.1)), tx.init(table), table)[0].any()
+
+
+def test_leaves_and_steps_draw_apart_and_float32_passes_through():
+    half = jnp.ones(999, jnp.bfloat16)
+    params = {"a": half, "b": half, "full": jnp.ones(999)}
+    updates = dict.fromkeys(params, jnp.full(999, 2**-8))
+    first, state = ROUND.update(updates, ROUND.init(params), params)
+    second, _ = ROUND.update(updates, state, params)
+    assert first["full"] is updates["full"]
+    for other in (first["b"], second["a"]):
+        assert 0.4 < (first["a"] == other).mean() < 0.6
+    with pytest.raises(ValueError, match="round_stochastically needs params"):
+        ROUND.update(updates, state)
+
+
+def test_a_draw_does_not_depend_on_order_or_devices():
+    table = jnp.ones((64, 8), jnp.bfloat16)
+    ids, state = np.random.default_rng(0).integers(0, 64, (4, 6)), ROUND.init(table)
+
+    def step(ids, axis=None):
+        updates = jpd.SparseRows(ids, jnp.full((*ids.shape, 8), 2.0**-9), 64)
+        updates = jpd.pmean(updates * 4, axis) if axis else updates
+        return apply(ROUND, updates, state, table)[0]
+
+    expected = step(ids.ravel()[::-1])
+    assert (expected != 1).any()
+    for replica in jax.pmap(lambda ids: step(ids, "d"), "d")(ids):
+        assert_identical(replica, expected)
+
+
+def test_state_inside_sparse_is_float32_and_old_state_still_trains():
+    tx, table = jpd.sparse(optax.adagrad(0.1)), jnp.ones(2, jnp.bfloat16)
+    step = lambda _, c: apply(tx, every_row(jnp.ones_like(table)), c[1], c[0])
+    old = optax.adagrad(0.1).init(table)
+    migrated = optax.tree.cast_like(old, tx.init(table))
+    for state, total in ((tx.init(table), 500.1), (old, 256), (migrated, 500.1)):
+        _, state = jax.lax.fori_loop(0, 500, step, (table, state))
+        assert abs(float(state[0].sum_of_squares[0]) - total) < 0.01

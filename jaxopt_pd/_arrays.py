@@ -26,6 +26,11 @@ def has_full_precision(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact) and jnp.dtype(dtype).itemsize >= 4
 
 
+def lowest(dtype: DTypeLike) -> float:
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    return -math.inf if is_float else int(jnp.iinfo(dtype).min)
+
+
 def row_size(x: jax.Array | jax.ShapeDtypeStruct) -> int:
     return math.prod(x.shape[1:])
 

@@ -36,7 +36,13 @@ def test_a_long_bag_does_not_stall_in_bfloat16():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"ids": [0], "combiner": "max"}, "combiner"),
+        ({"ids": [0], "combiner": "min"}, "combiner must be None or one of"),
+        ({"ids": [0], "offsets": [0]}, "combiner must be given with offsets"),
+        ({"ids": [0], "combiner": "max", "weights": [1]}, "takes no weights"),
+        ({"ids": [[0]], "combiner": "sum", "offsets": [0]}, "must be flat"),
+        ({"ids": [0, 1], "combiner": "sum", "offsets": [1, 1]}, "start at 0"),
+        ({"ids": [0, 1], "combiner": "sum", "offsets": [0, 2, 1]}, "never fall"),
+        ({"ids": [0, 1], "combiner": "sum", "offsets": [0, 3]}, "within the 2 ids"),
         ({"ids": 0, "combiner": "sum"}, "last axis"),
         ({"ids": [0], "weights": [1.0, 2.0]}, "weights"),
         ({"ids": [0.0]}, "integers"),
@@ -46,3 +52,73 @@ def test_a_long_bag_does_not_stall_in_bfloat16():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jpd.lookup(TABLE, **arguments)
+
+
+BAGS = [[], [4, 1, 1, -1, 2], [], [-1], [3], [0, 5, 9, 2], []]
+FLAT, LENGTHS = np.concatenate(BAGS).astype(int), np.array(list(map(len, BAGS)))
+OFFSETS, IS_ENTRY = LENGTHS.cumsum() - LENGTHS, np.arange(5) < LENGTHS[:, None]
+
+
+def bag_by_bag(table, weights, combiner):
+    results = []
+    for start, length in zip(OFFSETS, LENGTHS, strict=True):
+        places = [i for i in range(start, start + length) if 0 <= FLAT[i] < len(table)]
+        rows, w = table[FLAT[places]], weights[np.array(places, int)]
+        if not places:
+            results.append(jnp.zeros(table.shape[1:]))
+        elif combiner == "max":
+            results.append(jnp.take_along_axis(rows, rows.argmax(0)[None], 0)[0])
+        else:
+            divisors = {"sum": 1, "mean": w.sum(), "sqrtn": jnp.linalg.norm(w)}
+            results.append(jnp.tensordot(w, rows, 1) / divisors[combiner])
+    return jnp.stack(results)
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 2, 4)])
+@pytest.mark.parametrize("form", ["offsets", "padded"])
+@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn", "max"])
+def test_values_and_gradients_are_those_of_each_bag(combiner, form, shape):
+    rng = np.random.default_rng(0)
+    table = jnp.float32(rng.integers(-3, 0, shape))  # Ties, and all below padding.
+    weights, offsets = jnp.float32(rng.uniform(1, 2, len(FLAT))), jnp.array(OFFSETS)
+    cotangent = np.float32(rng.normal(size=(len(BAGS), *shape[1:])))
+
+    def ours(table, weights, ids, offsets):
+        if form == "padded":
+            pad = lambda x: jnp.full(IS_ENTRY.shape, -1, x.dtype).at[IS_ENTRY].set(x)
+            ids, weights, offsets = pad(ids), pad(weights), None
+        weights = None if combiner == "max" else weights
+        return jpd.lookup(
+            table, ids, combiner=combiner, weights=weights, offsets=offsets
+        )
+
+    expected, back = jax.vjp(lambda *xs: bag_by_bag(*xs, combiner), table, weights)
+    assert_close(ours(table, weights, jnp.array(FLAT), offsets), expected)
+    loss = lambda params, *batch: (ours(*params, *batch) * cotangent).sum()
+    grad = jax.jit(jpd.grad(loss, tables=(True, False)))
+    grads = grad((table, weights), FLAT, offsets)
+    assert_close((grads[0].to_dense(), grads[1]), back(cotangent))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int32])
+def test_the_max_leaves_out_padding(dtype):
+    table = jnp.array([[-1, -5], [-3, -2]], dtype)
+    for ids, offsets in (([[-1, 0, 1]], None), ([-1, 0, 1], [0])):
+        largest = jpd.lookup(table, ids, combiner="max", offsets=offsets)
+        assert (largest.tolist(), largest.dtype) == ([[-1, -2]], dtype)
+
+
+def test_the_max_of_what_is_not_finite_and_bags_of_no_ids():
+    table = jnp.array([-np.inf, np.nan, 1.0])
+    largest = jpd.lookup(table, [[-1, 0], [2, 1]], combiner="max")
+    np.testing.assert_array_equal(largest, [-np.inf, np.nan])
+    for combiner in ("sum", "mean", "sqrtn", "max"):
+        padded = jpd.lookup(TABLE, [[], []], combiner=combiner)
+        flat = jpd.lookup(TABLE, [], combiner=combiner, offsets=[0, 0])
+        assert padded.tolist() == flat.tolist() == [[0, 0], [0, 0]]
+
+
+def test_offsets_that_cannot_be_refused_give_nan():
+    pool = jax.jit(lambda x: jpd.lookup(TABLE, [0, 1, 2], combiner="sum", offsets=x))
+    assert pool(np.array([0, 2]))[:, 0].tolist() == [4, 8]
+    assert np.isnan(pool(np.array([2, 1]))).all()

@@ -7,6 +7,7 @@ null with another value. Here a null becomes a masked entry, None or NaN.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import sys
 from collections.abc import Callable, Mapping
@@ -20,6 +21,36 @@ if TYPE_CHECKING:
     import polars as pl
     import pyarrow as pa
     from pandas.api.extensions import ExtensionArray
+
+
+@dataclasses.dataclass(frozen=True)
+class Lists:
+    """A column of lists, each a run of `values`.
+
+    Attributes:
+        lengths: -1 for a null.
+        size: The length of every list, if the column's type fixes it.
+    """
+
+    values: Column
+    starts: np.ndarray
+    lengths: np.ndarray
+    size: int | None = None
+
+    @classmethod
+    def of(
+        cls, values: Column, lengths: np.ndarray, absent: np.ndarray, size: int | None
+    ) -> Lists:
+        """From the values and the lengths of those that are not `absent`."""
+        every = np.zeros(len(absent), int)
+        every[~absent] = lengths
+        return cls(values, every.cumsum() - every, np.where(absent, -1, every), size)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+Column = np.ndarray | Lists
 
 
 def reader(kind: type) -> Callable[[Any], object]:
@@ -70,7 +101,7 @@ def _is(kind: type, library: str, *classes: str) -> bool:
     return any(issubclass(kind, getattr(module, name, ())) for name in classes)
 
 
-def _pandas(column: ExtensionArray) -> np.ndarray:
+def _pandas(column: ExtensionArray) -> Column:
     import pandas as pd
 
     if isinstance(column, pd.Categorical):
@@ -90,16 +121,16 @@ def _pandas(column: ExtensionArray) -> np.ndarray:
     return np.asarray(column)
 
 
-def _polars(column: pl.Series) -> np.ndarray:
+def _polars(column: pl.Series) -> Column:
     import polars as pl
 
     dtype = column.dtype
     if isinstance(dtype, pl.List | pl.Array):
         lists = column.drop_nulls() if column.has_nulls() else column
-        fixed = isinstance(dtype, pl.Array)
-        lengths = np.array([dtype.size]) if fixed else lists.list.len().to_numpy()
-        flat = _polars(lists.explode())
-        return _lists(flat, lengths, column.is_null().to_numpy())
+        size = dtype.size if isinstance(dtype, pl.Array) else None
+        lengths = (lists.list if size is None else lists.arr).len()
+        flat = _polars(lists.filter(lengths > 0).explode())  # [] explodes to a null.
+        return Lists.of(flat, lengths.to_numpy(), column.is_null().to_numpy(), size)
     if dtype.is_decimal() or str(dtype) in ("Int128", "UInt128"):
         # NumPy has no such type, and Python's numbers are slow.
         narrow = column.cast(pl.Int64, strict=False)
@@ -115,7 +146,7 @@ def _polars(column: pl.Series) -> np.ndarray:
     return column.to_numpy()
 
 
-def _arrow(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+def _arrow(column: pa.Array | pa.ChunkedArray) -> Column:
     import pyarrow as pa
 
     dtype, types = column.type, pa.types
@@ -134,10 +165,9 @@ def _arrow(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     if hasattr(dtype, "value_field") and not types.is_map(dtype):
         compute: Any = importlib.import_module("pyarrow.compute")
         lengths = np.asarray(compute.list_value_length(column).drop_null())
-        if types.is_fixed_size_list(dtype):
-            lengths = np.array([dtype.list_size])
+        size = dtype.list_size if types.is_fixed_size_list(dtype) else None
         flat = _arrow(compute.list_flatten(column))
-        return _lists(flat, lengths, np.asarray(column.is_null()))
+        return Lists.of(flat, lengths, np.asarray(column.is_null()), size)
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     if types.is_dictionary(dtype):
         return _arrow_dictionary(chunks, dtype.value_type)
@@ -148,7 +178,7 @@ def _arrow(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return np.fromiter(map(_arrow_scalar, column), object, len(column))
 
 
-def _arrow_dictionary(chunks: list[pa.Array], dtype: pa.DataType) -> np.ndarray:
+def _arrow_dictionary(chunks: list[pa.Array], dtype: pa.DataType) -> Column:
     import pyarrow as pa
 
     if len(chunks) == 1 and len(chunks[0].dictionary) < len(chunks[0]):
@@ -163,7 +193,7 @@ def _arrow_dictionary(chunks: list[pa.Array], dtype: pa.DataType) -> np.ndarray:
     return _arrow(pa.chunked_array(taken, dtype))
 
 
-def _arrow_runs(chunks: list[pa.Array], dtype: pa.DataType) -> np.ndarray:
+def _arrow_runs(chunks: list[pa.Array], dtype: pa.DataType) -> Column:
     import pyarrow as pa
 
     values, repeats = [], [np.empty(0, int)]
@@ -173,7 +203,8 @@ def _arrow_runs(chunks: list[pa.Array], dtype: pa.DataType) -> np.ndarray:
         ends = np.asarray(chunk.run_ends.slice(*runs)) - chunk.offset
         repeats.append(np.diff(np.minimum(ends, len(chunk)), prepend=0))
         values.append(chunk.values.slice(*runs))
-    return _arrow(pa.chunked_array(values, dtype)).repeat(np.concatenate(repeats), 0)
+    runs = _arrow(pa.chunked_array(values, dtype))
+    return _decode(runs, np.arange(len(runs)).repeat(np.concatenate(repeats)))
 
 
 def _arrow_scalar(scalar: pa.Scalar) -> object:
@@ -218,29 +249,15 @@ def _other(holder: Any) -> np.ndarray:
     return array
 
 
-def _decode(dictionary: np.ndarray, codes: np.ndarray) -> np.ndarray:
+def _decode(dictionary: Column, codes: np.ndarray) -> Column:
     """The entries of a dictionary, where the code -1 is a null."""
     if not len(dictionary):
         return np.full(len(codes), np.nan)
+    if isinstance(dictionary, Lists):
+        starts, lengths = dictionary.starts[codes], dictionary.lengths[codes]
+        lengths = np.where(codes < 0, -1, lengths)
+        return dataclasses.replace(dictionary, starts=starts, lengths=lengths)
     return _mask(dictionary.take(codes, 0), codes < 0)
-
-
-def _lists(flat: np.ndarray, lengths: np.ndarray, absent: np.ndarray) -> np.ndarray:
-    """A row for each list, from the values and lengths of those that are not null."""
-    if not len(lengths):
-        return np.full(len(absent), np.nan)
-    low, high = int(lengths.min()), int(lengths.max())
-    if low != high:
-        raise refusals.ragged((low,), (high,))
-    count = len(absent) - np.count_nonzero(absent)
-    rows = flat[: count * high].reshape(count, high, *flat.shape[1:])
-    if count == len(absent):
-        return rows
-    spread = np.ma.array(
-        np.zeros((len(absent), *rows.shape[1:]), rows.dtype), mask=True
-    )
-    spread[~absent] = rows
-    return spread
 
 
 def _mask(values: np.ndarray, absent: np.ndarray) -> np.ndarray:

@@ -13,17 +13,26 @@ PADDING = np.uint32(2**32 - 1)  # in both words
 _ALL_ONES = np.uint64(2**64 - 1)
 
 
-def pack_ids(values: object, *, field: str = "") -> np.ndarray:
+def pack_ids(
+    values: object,
+    *,
+    field: str = "",
+    length: int | None = None,
+    truncate: bool = False,
+) -> np.ndarray:
     """Turns strings or 64-bit integers into ids for a `Vocabulary`, on the host.
 
     Without a field an integer is itself, and within one field no two integers collide.
     Text, and values of different fields, collide with a chance of `2**-64` a pair.
-    Missing values and -1 become padding, which is all ones. 0 is an ordinary id.
+    Missing values, -1 and the ends of ragged lists become padding, which is all ones. 0
+    is an ordinary id.
 
     Args:
         values: As for `hash_ids`.
         field: A name that makes the same value another id, for fields that share a
             vocabulary.
+        length: As for `hash_ids`.
+        truncate: As for `hash_ids`.
 
     Returns:
         A uint32 NumPy array with one more axis than `values`, of the low word and the
@@ -34,7 +43,9 @@ def pack_ids(values: object, *, field: str = "") -> np.ndarray:
         [[7, 0], [5, 1], [4294967295, 4294967295]]
     """
     salt = text.salt(field)
-    held = words.to_words(values, null=_ALL_ONES)
+    held, is_padding = words.to_words(values, _ALL_ONES, length, truncate)
+    if is_padding is not None:
+        held[is_padding] = _ALL_ONES
     flat = held.ravel()
     if field:
         flat = _keep_padding(text.mix(flat) ^ salt, salt)

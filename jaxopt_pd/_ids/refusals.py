@@ -22,8 +22,16 @@ def too_wide(value: object) -> ValueError:
     )
 
 
-def ragged(one: tuple[int, ...], other: tuple[int, ...]) -> TypeError:
+def unlike(one: tuple[int, ...], other: tuple[int, ...]) -> TypeError:
     return TypeError(
-        f"values must not be ragged, got entries of shapes {one} and {other}. Pad the"
-        " lists with None to one length."
+        f"values must all be lists of one depth, or none of them, got entries of shapes"
+        f" {one} and {other}. Put a single value in a list, and read columns of bags"
+        " apart from the others."
+    )
+
+
+def too_long(longest: int, length: int) -> ValueError:
+    return ValueError(
+        f"values has a bag of {longest} ids, and length is {length}. Raise length, or"
+        " pass truncate=True to keep the first ids of each bag."
     )

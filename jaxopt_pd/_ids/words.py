@@ -5,6 +5,7 @@ suit its neighbours. Users store the rows that follow, so no change may alter a 
 """
 
 import array
+import contextlib
 import dataclasses
 import decimal
 import itertools
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_pd._ids import columns, refusals, text
+from jaxopt_pd._ids.padding import PAD, Padded, Ragged, Strict
 
 MISSING = np.uint64(0x6D69_7373_696E_6721)
 # Values are read this many at a time, so that the work stays in the cache.
@@ -25,14 +27,25 @@ _NULLS = ("NoneType", "NAType", "NaTType", "MaskedConstant")
 _Item = TypeVar("_Item")
 
 
-def to_words(values: object, null: np.uint64 = MISSING) -> np.ndarray:
-    """A uint64 array of the shape of `values`, with the word `null` for each null."""
-    return _Reader(null).objects([values])[0, ...]
+def to_words(
+    values: object, null: np.uint64, length: int | None, truncate: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A uint64 array of the shape of `values`, with the word `null` for each null.
+
+    It also tells which words only pad a list, if any may.
+    """
+    padded = Padded.of(null, length, truncate)
+    if length is None:
+        with contextlib.suppress(Ragged):
+            return _Reader(null, Strict(null)).objects([values])[0, ...], None
+    words = padded.finish(_Reader(null, padded).objects([values])[0, ...])
+    return words, words == PAD
 
 
 @dataclasses.dataclass(frozen=True)
 class _Reader:
     null: np.uint64
+    shaping: Strict | Padded
 
     def objects(self, items: Sequence[object]) -> np.ndarray:
         """The words of any objects, stacked along the first axis."""
@@ -43,9 +56,7 @@ class _Reader:
         kinds = set(map(type, items))
         if len(kinds) == 1:
             return self.alike(items)
-        if (
-            len(kinds) == 2 and type(None) in kinds
-        ):  # The usual mix, so it is made quick.
+        if len(kinds) == 2 and type(None) in kinds:  # The usual mix, so made quick.
             present = bytes([item is not None for item in items])
             words = self.alike(list(itertools.compress(items, present)))
             return self.spread(words, np.frombuffer(present, bool))
@@ -68,6 +79,11 @@ class _Reader:
             return self.objects(list(map(_from_decimal, items)))
         if issubclass(kind, list | tuple):
             return self.lists(items)
+        if kind is columns.Lists:
+            parts = [
+                (slice(i, i + 1), self.column(x)[None]) for i, x in enumerate(items)
+            ]
+            return self.join(parts, len(items))
         if issubclass(kind, np.ndarray):
             return self.in_groups(
                 self.arrays, items, [(a.dtype, a.shape) for a in items]
@@ -83,14 +99,20 @@ class _Reader:
         return self.objects(list(map(columns.reader(kind), items)))
 
     def lists(self, lists: Sequence[Sequence[object]]) -> np.ndarray:
-        lengths = set(map(len, lists))
-        if len(lengths) > 1:
-            raise refusals.ragged((min(lengths),), (max(lengths),))
         flat = (
             lists[0] if len(lists) == 1 else list(itertools.chain.from_iterable(lists))
         )
+        lengths = np.fromiter(map(len, lists), int, len(lists))
+        if lengths.min() != lengths.max():
+            self.shaping.allow_ragged()
+            starts = lengths.cumsum() - lengths
+            return self.shaping.lists(self.objects(flat), starts, lengths, None)
         words = self.objects(flat)
-        return words.reshape(len(lists), *lengths, *words.shape[1:])
+        return words.reshape(len(lists), lengths[0], *words.shape[1:])
+
+    def column(self, lists: columns.Lists) -> np.ndarray:
+        words = self.objects([lists.values])[0]
+        return self.shaping.lists(words, lists.starts, lists.lengths, lists.size)
 
     def arrays(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """The words of arrays of one type, dtype and shape."""
@@ -137,7 +159,10 @@ class _Reader:
         return np.where(absent, self.null, whole.astype(np.int64).view(np.uint64))
 
     def spread(self, words: np.ndarray, present: np.ndarray) -> np.ndarray:
-        spread = np.full(present.shape + words.shape[1:], self.null)
+        is_list = words.ndim > 1
+        words = self.shaping.cut(words) if is_list else words
+        null = self.shaping.null_list if is_list else self.null
+        spread = np.full(present.shape + words.shape[1:], null)
         spread[present] = words
         return spread
 
@@ -165,22 +190,8 @@ class _Reader:
     def join(
         self, parts: Sequence[tuple[slice | np.ndarray, np.ndarray]], count: int
     ) -> np.ndarray:
-        """Puts words in their places. A null among lists stands for a list of nulls."""
-        if len(parts) == 1:
-            return parts[0][1]
-        shape = max((words.shape[1:] for _, words in parts), key=len)
-        joined = np.empty((count, *shape), np.uint64)
-        for place, words in parts:
-            if words.shape[1:] == shape:
-                joined[place] = words
-            elif (
-                words.shape[1:] == shape[: words.ndim - 1]
-                and (words == self.null).all()
-            ):
-                joined[place] = self.null
-            else:
-                raise refusals.ragged(words.shape[1:], shape)
-        return joined
+        """Puts words in their places."""
+        return parts[0][1] if len(parts) == 1 else self.shaping.join(parts, count)
 
 
 def _integers(items: Sequence[int]) -> np.ndarray:

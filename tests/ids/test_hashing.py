@@ -119,7 +119,7 @@ def test_rows_are_evenly_used():
         np.float32([2**24]),
         [np.inf],
         [2**64],
-        [[1], [1, 2]],
+        [1, [1, 2]],
         [1j],
         {1},
     ],
@@ -410,8 +410,6 @@ def test_long_input_is_read_whole():
         ([0.5], "values holds .*0.5.*bucket"),
         ([Decimal("1.5")], "values holds .*1.5.*bucket"),
         ([Decimal(WORD + 1)], f"values must fit .*{WORD + 1}.*hex"),
-        ([[1], [1, 2]], r"values must not be ragged.*\(1,\) and \(2,\).*Pad"),
-        ([[], [1]], "ragged"),
     ],
 )
 def test_a_refusal_names_the_value_and_the_fix(make, values, message):
@@ -431,8 +429,7 @@ def test_a_refusal_names_the_value_and_the_fix(make, values, message):
         (pa.array([[(1, 2)]], pa.map_(pa.int8(), pa.int8())), "key"),
         (pd.DataFrame({"a": np.float32([2**24 + 1]), "b": [1]}), "exact"),
         ([pa.scalar(2.0**24, pa.float32())], "exact"),
-        ([np.arange(2), np.arange(3)], "ragged"),
-        ([[1, 2], 3], "ragged"),
+        ([[1, 2], 3], r"lists of one depth.*\(\) and \(2,\)"),
     ],
 )
 def test_no_holder_hides_what_cannot_be_an_id(held, message):

@@ -44,7 +44,7 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile("\n".join(BLOCK.findall(page.read_text())), page.name, "exec"), {})
 
 
-@pytest.mark.parametrize("name", ["", ".privacy", ".paddle", ".demo"])
+@pytest.mark.parametrize("name", ["", ".privacy", ".paddle", ".demo", ".nnx"])
 def test_each_public_name_is_documented(name):
     module = importlib.import_module(f"jaxopt_pd{name}")
     listed = (ROOT / "docs/api.md").read_text().splitlines()

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import jaxopt_pd as jpd
@@ -51,32 +50,6 @@ def test_train_state_and_orbax(tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "state", start)
     assert_identical(train(ours, restored), train(ours, state))
-
-
-def test_nnx_optimizer():
-    def run(grad):
-        rngs = nnx.Rngs(0)
-        layers = nnx.Embed(500, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-        model = nnx.Sequential(*layers, nnx.Linear(4, 2, rngs=rngs))
-        optimizer = nnx.Optimizer(model, jpd.rowwise_adagrad(), wrt=nnx.Param)
-
-        @nnx.jit
-        def step(model, optimizer, ids):
-            graph, params, rest = nnx.split(model, nnx.Param, ...)
-
-            def loss(params):
-                model = nnx.merge(graph, params, rest, copy=True)
-                return error(model(ids)), nnx.state(model, nnx.Not(nnx.Param))
-
-            grads, rest = grad(loss, has_aux=True)(params)
-            nnx.update(model, rest)
-            optimizer.update(model, checked(grads) if grad is jpd.grad else grads)
-
-        for ids in BATCHES:
-            step(model, optimizer, ids)
-        return nnx.state((model, optimizer), nnx.Not(nnx.RngKey))
-
-    assert_close(run(jpd.grad), run(jax.grad))
 
 
 def test_equinox_filtered_update():

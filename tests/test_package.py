@@ -37,7 +37,7 @@ PARTS = sorted(
 
 
 def may_import(part):
-    if part == "demo":  # The public API alone.
+    if part in ("demo", "nnx"):  # The public API alone.
         return set()
     if part in SHARED:
         return SHARED[part]
@@ -54,7 +54,7 @@ def imports(part):
 
 
 def test_every_part_has_its_place():
-    assert set(PARTS) == {*SHARED, *LAYERS, "demo"}
+    assert set(PARTS) == {*SHARED, *LAYERS, "demo", "nnx"}
 
 
 @pytest.mark.parametrize("part", PARTS)

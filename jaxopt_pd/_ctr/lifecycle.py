@@ -14,7 +14,7 @@ from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.stats import ctr_states, is_ledger, with_ledgers
 from jaxopt_pd._ctr.table import is_table
-from jaxopt_pd._optim import layout
+from jaxopt_pd._optim import layout, matching
 
 
 @runtime_checkable
@@ -89,7 +89,9 @@ def shrink(
     _checks.number("max_unseen", max_unseen, at_least=1, finite=False)
     ctr_states(state)
     settings = decay, delete_threshold, max_unseen
-    params, state, evicted = _shrink(tx.init, params, state, settings)
+    own = matching.checked(state, jax.eval_shape(tx.init, params))
+    params, own, evicted = _shrink(tx.init, params, own, settings)
+    state = matching.recast(own, state)
     if vocabulary is None:
         return params, state
     paths = [path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_table)]
@@ -99,7 +101,10 @@ def shrink(
 
 def _freed(vocabularies: object, evicted: Mapping[KeyPath, jax.Array]) -> object:
     def free(path: KeyPath, vocabulary: object) -> object:
-        masks = [rows for at, rows in evicted.items() if at[: len(path)] == path]
+        name = matching.name_of(path)
+        masks = [
+            x for at, x in evicted.items() if matching.name_of(at)[: len(name)] == name
+        ]
         if not masks or not isinstance(vocabulary, _Vocabulary):
             raise ValueError(
                 "vocabulary must be a Vocabulary, or a tree like params with one for"

@@ -234,7 +234,8 @@ def _tables(params: object) -> tuple[list[KeyPath], list[FeatureTable], TreeDef]
                 f"params{keystr(path)} must be a FeatureTable with a weight of shape"
                 " (rows,) and an embedding of shape (rows, dim), got"
                 f" {jax.tree.map(jnp.shape, table)}. Give other leaves an optimizer of"
-                " their own with optax.partition."
+                " their own with optax.partition. In Flax NNX, hold the whole table in"
+                " one nnx.Param."
             )
     return [path for path, _ in named], [table for _, table in named], tree
 

@@ -11,8 +11,7 @@ from jax.tree_util import KeyPath, keystr
 from jaxopt_pd import _checks
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.optimizer import CtrState
-from jaxopt_pd._ctr.table import FeatureTable
-from jaxopt_pd._optim import layout
+from jaxopt_pd._optim import layout, matching
 
 
 class FeatureStats(NamedTuple):
@@ -23,7 +22,14 @@ class FeatureStats(NamedTuple):
 
 
 def is_ledger(node: object) -> bool:
+    """Flax NNX holds one as a dict."""
+    if isinstance(node, Mapping) and set(node) == set(counts.Ledger._fields):
+        return all(hasattr(x, "shape") for x in node.values())
     return isinstance(node, counts.Ledger)
+
+
+def _as_ledger(node: Any) -> counts.Ledger:
+    return counts.Ledger(**node) if isinstance(node, Mapping) else node
 
 
 def is_ctr(node: object) -> bool:
@@ -52,8 +58,7 @@ def feature_stats(state: optax.OptState) -> Any:
     """
 
     def stats(*nodes: object) -> FeatureStats | None:
-        ledger = next((x for x in nodes if isinstance(x, counts.Ledger)), None)
-        if ledger is None:
+        if (ledger := next(map(_as_ledger, filter(is_ledger, nodes)), None)) is None:
             return None
         tags, totals = counts.Tags.unpack(ledger.tags), jnp.asarray(ledger.counts)
         return FeatureStats(
@@ -61,7 +66,7 @@ def feature_stats(state: optax.OptState) -> Any:
         )
 
     def is_end(node: object) -> bool:
-        return is_ledger(node) or isinstance(node, optax.MaskedNode | FeatureTable)
+        return is_ledger(node) or not jax.tree.leaves(node)
 
     trees = [ctr.ledgers for ctr in ctr_states(state)]
     return jax.tree.map(stats, *trees, is_leaf=is_end)
@@ -117,7 +122,7 @@ def with_feature_stats(
 
 def _ledgers(state: optax.OptState) -> dict[KeyPath, counts.Ledger]:
     return {
-        path: ledger
+        path: _as_ledger(ledger)
         for ctr in ctr_states(state)
         for path, ledger in jax.tree.leaves_with_path(ctr.ledgers, is_leaf=is_ledger)
     }
@@ -132,7 +137,7 @@ def with_ledgers(
         new = jax.tree.map_with_path(
             lambda path, _: ledgers[path], node.ledgers, is_leaf=is_ledger
         )
-        return node._replace(ledgers=new)
+        return node._replace(ledgers=matching.recast(new, node.ledgers))
 
     return jax.tree.map(replace, state, is_leaf=is_ctr)
 
@@ -141,11 +146,13 @@ def _by_table(
     name: str, tree: object, tables: Collection[KeyPath]
 ) -> dict[KeyPath, Any]:
     """What a tree like params holds in place of each table."""
-    found = dict(
-        jax.tree.leaves_with_path(
-            tree, lambda path, _: path in tables, is_leaf_takes_path=True
-        )
+    paths = {matching.name_of(path): path for path in tables}
+    given = jax.tree.leaves_with_path(
+        tree,
+        lambda path, x: matching.name_of(path) in paths and isinstance(x, list | tuple),
+        is_leaf_takes_path=True,
     )
+    found = {paths.get(matching.name_of(path), path): x for path, x in given}
     if list(found) == [()] and len(tables) == 1:
         return {next(iter(tables)): tree}
     if stray := [path for path in found if path not in tables]:

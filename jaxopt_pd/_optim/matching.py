@@ -4,6 +4,7 @@ Containers do not count. A restored tuple may be a list, and Flax NNX puts array
 variables, and turns a named tuple within a variable into a sorted dict.
 """
 
+from collections.abc import Container
 from typing import TypeVar
 
 import jax
@@ -19,6 +20,12 @@ _REINIT = "Call tx.init(params), or restore the state that was saved with these 
 def name_of(path: KeyPath) -> Name:
     keys = (key for key in path if key != GetAttrKey("value"))
     return tuple(keystr((key,), simple=True) for key in keys)
+
+
+def prefix_among(names: Container[Name], path: KeyPath) -> Name | None:
+    """The one of `names` at or above `path`."""
+    name = name_of(path)
+    return next((name[:n] for n in range(len(name) + 1) if name[:n] in names), None)
 
 
 def _names(tree: object) -> list[Name]:

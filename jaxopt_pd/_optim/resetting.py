@@ -69,7 +69,7 @@ def reset_rows(
     """
     named, tree = jax.tree.flatten_with_path(params, is_leaf=_is_wrapped)
     leaves = [leaf for _, leaf in named]
-    given = _for_each_leaf(values, tree)
+    given = _for_each_leaf(values, [path for path, _ in named])
     tables = {
         i: leaf._stored_rows() if isinstance(leaf, Wrapped) else jnp.asarray(leaf)
         for i, leaf in enumerate(leaves)
@@ -105,20 +105,21 @@ def reset_rows(
     return tree.unflatten(leaves), matching.recast(own, state)
 
 
-def _for_each_leaf(values: object, tree: TreeDef) -> list[object]:
+def _for_each_leaf(values: object, paths: list[KeyPath]) -> list[object]:
     def is_value(node: object) -> bool:
         return node is None or _is_wrapped(node)
 
-    given, prefix = jax.tree.flatten(values, is_leaf=is_value)
-    try:
-        groups = prefix.flatten_up_to(tree.unflatten(range(tree.num_leaves)))
-    except ValueError as error:
+    given = jax.tree.leaves_with_path(values, is_leaf=is_value)
+    by_name = {matching.name_of(path): value for path, value in given}
+    prefixes = [matching.prefix_among(by_name, path) for path in paths]
+    stray = [x for name, x in by_name.items() if name not in prefixes and x is not None]
+    if stray or None in prefixes:
         raise ValueError(
-            f"values must be a tree like params, {tree}, or a prefix of it, got"
-            f" {prefix}. Give None for a leaf to leave alone, and rows as an array."
-        ) from error
-    pairs = zip(given, groups, strict=True)
-    return [value for value, group in pairs for _ in jax.tree.leaves(group)]
+            f"values must be a tree like params, {list(map(keystr, paths))}, or a"
+            f" prefix of it, got {[keystr(path) for path, _ in given]}. Give None for a"
+            " leaf to leave alone, and rows as an array."
+        )
+    return [by_name[prefix] for prefix in prefixes if prefix is not None]
 
 
 def _block(name: str, value: Any, rows: jax.Array, table: jax.Array) -> jax.Array:

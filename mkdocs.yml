@@ -7,6 +7,7 @@ nav:
   - index.md
   - optimizers.md
   - sparse.md
+  - training.md
   - show-click.md
   - streaming.md
   - privacy.md

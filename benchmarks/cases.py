@@ -99,6 +99,13 @@ def chains() -> Iterator[Case]:
     yield Case("Clip, rule and renorm", {rule: _table(rule) for rule in rules})
 
 
+def loop() -> Iterator[Case]:
+    extras = "nothing", "weight_decay", "global_norm", "freeze_rows", "apply_if_finite"
+    extras += "microbatches=4", "average_weights"
+    contenders = {x: _ours("loop", extra=x, rows=MILLION) for x in extras}
+    yield Case("rowwise_adagrad_v2, with", contenders)
+
+
 def compiling() -> Iterator[Case]:
     rules = "optax.adam", "sparse_adam", "rowwise_adagrad_v2"
     contenders = {rule: _model("compiling", rule, tables=60) for rule in rules}
@@ -232,6 +239,7 @@ def tiny() -> Iterator[Case]:
         "loading": Contender("raw_ids.load_table", {"rows": 99}),
         "bags": _model("bags", "rowwise_adagrad_v2", **sizes),
         "chain": _table("chain of three in one sparse", 999, batch=64),
+        "loop": _ours("loop", extra="global_norm", rows=999, batch=64),
         "compile": _model("compiling", "sparse_sgd", tables=1),
     }
     yield Case("Tiny", contenders)
@@ -241,6 +249,7 @@ SUITES = {
     "peers": peers,
     "bags": bags,
     "chains": chains,
+    "loop": loop,
     "click": click,
     "growth": growth,
     "ctr": ctr,

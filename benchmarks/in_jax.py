@@ -82,6 +82,38 @@ def table(rule: str, tables: int = 1, dtype: str = "float32", **sizes: Any) -> R
     return _runner(tx, params, lambda *args: (grad(loss)(*args), {}), batches)
 
 
+def loop(extra: str, **sizes: Any) -> Runner:
+    """`table` under `rowwise_adagrad_v2`, with one more part of a training loop."""
+    weights, ids, targets = w.table(**sizes)
+    rule = jpd.rowwise_adagrad_v2(w.RATE, weight_decay=0.01 * (extra == "weight_decay"))
+    frozen = np.arange(len(weights)) % 10 == 9
+    tx = {
+        "freeze_rows": optax.chain(jpd.freeze_rows(frozen), rule),
+        "average_weights": optax.chain(rule, jpd.average_weights(0.99)),
+        "apply_if_finite": optax.apply_if_finite(rule, 3),
+    }.get(extra, rule)
+
+    def loss(table: jax.Array, ids: jax.Array, targets: jax.Array) -> jax.Array:
+        return ((table[ids] - targets) ** 2).sum() / 2
+
+    gradient = jpd.grad(loss, microbatches=4 if extra == "microbatches=4" else 1)
+
+    def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        updates, inner = tx.update(grads, state[0], params)
+        return updates, (inner, jpd.global_norm(grads))
+
+    logging = optax.GradientTransformation(
+        lambda p: (tx.init(p), np.float32(0)), update
+    )
+    batches = [(jnp.asarray(batch), jnp.asarray(targets)) for batch in ids]
+    return _runner(
+        logging if extra == "global_norm" else tx,
+        jnp.array(weights),
+        lambda *args: (gradient(*args), {}),
+        batches,
+    )
+
+
 def bags(rule: str, plain: bool = False, **sizes: Any) -> Runner:
     """A squared loss on the sum of each bag, taken by `lookup` or by plain indexing."""
     weights, ids, targets = w.bags(**sizes)

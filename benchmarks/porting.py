@@ -210,10 +210,11 @@ def _(row: str) -> None:
 def _same_lookup(read: Any, layer: Any, *args: Any) -> None:
     """`read(table)` and `layer(*args)` give the same rows and the same gradient."""
     theirs = layer(*(torch.tensor(x) for x in args))
-    agree(read(jnp.asarray(TABLE)), theirs.detach())
+    table = jnp.asarray(layer.weight.detach().numpy())
+    agree(read(table), theirs.detach())
     dy = np.float32(RNG.normal(size=theirs.shape) * np.resize(SCALES, (len(theirs), 1)))
     theirs.backward(torch.tensor(dy))
-    ours = jpd.grad(lambda table: (read(table) * dy).sum())(jnp.asarray(TABLE))
+    ours = jpd.grad(lambda table: (read(table) * dy).sum())(table)
     agree(ours.to_dense(), layer.weight.grad.to_dense())
 
 
@@ -231,12 +232,49 @@ def _(row: str) -> None:
     real, offsets = np.arange(4) < lengths[:, None], lengths.cumsum() - lengths
     ids = np.where(real, RNG.integers(0, 20, real.shape), -1)
     factors = RNG.random(ids.shape, np.float32)
-    for mode, weights in (("sum", None), ("mean", None), ("sum", factors)):
-        read = functools.partial(jpd.lookup, ids=ids, combiner=mode, weights=weights)
-        layer = _embedding(TABLE, nn.EmbeddingBag, mode=mode, sparse=True)
+    for mode, weights in ("sum", None), ("mean", None), ("max", None), ("sum", factors):
         extra = [] if weights is None else [weights[real]]
-        _same_lookup(read, layer, ids[real], offsets, *extra)
-    np.testing.assert_raises(ValueError, jpd.lookup, TABLE, ids, combiner="max")
+        flat = {
+            "ids": ids[real],
+            "offsets": offsets,
+            "weights": next(iter(extra), None),
+        }
+        for bags in ({"ids": ids, "weights": weights}, flat):
+            read = functools.partial(jpd.lookup, combiner=mode, **bags)
+            layer = _embedding(TABLE.round(), nn.EmbeddingBag, mode=mode)  # with ties
+            _same_lookup(read, layer, ids[real], offsets, *extra)
+
+
+@checks("tf.nn.embedding_lookup_sparse")
+def _(row: str) -> None:
+    real = np.arange(4) < 1 + np.arange(20)[:, None] % 4
+    ids = np.where(real, RNG.integers(0, 20, real.shape), -1)
+    factors = RNG.random(ids.shape, np.float32)
+    dy = np.float32(RNG.normal(size=(len(ids), WIDTH)))
+
+    def sparse(values: Any) -> Any:
+        return tf.SparseTensor(np.argwhere(real), values[real], real.shape)
+
+    for mode in ("sum", "mean", "sqrtn"):
+        table = tf.Variable(TABLE)
+        with tf.GradientTape() as tape:
+            given = table, sparse(ids), sparse(factors)
+            theirs = tf.nn.embedding_lookup_sparse(*given, combiner=mode)
+        read = functools.partial(jpd.lookup, ids=ids, combiner=mode, weights=factors)
+        agree(read(TABLE), theirs)
+        ours = jpd.grad(lambda t, read=read: (read(t) * dy).sum())(jnp.asarray(TABLE))
+        gradient = tape.gradient(theirs, table, tf.constant(dy))
+        agree(ours.to_dense(), tf.convert_to_tensor(gradient))
+
+
+@checks("scale_grad_by_freq")
+def _(row: str) -> None:
+    (ids, values), tx = STEPS[3], mapped(row)
+    layer = _embedding(ZEROS, scale_grad_by_freq=True)
+    layer(torch.tensor(ids)).backward(torch.tensor(values))
+    grads, ones = (jpd.SparseRows(ids, x, ROWS) for x in (values, np.ones(len(ids))))
+    updates, _ = tx.update(grads, tx.init(ZEROS), grad_divisor=ones)
+    agree(updates.to_dense(), -RATE * layer.weight.grad)
 
 
 @checks("padding_idx")

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -13,9 +14,15 @@ ROWS = 2**18
 (IDS, LATE), _, (TEST_IDS, TEST_LATE) = load_flights(ROWS)
 
 
+def _six_epochs(run: int) -> np.ndarray:
+    rng, size = np.random.default_rng(run), _train.BATCH_SIZE
+    order = [rng.permutation(len(LATE))[len(LATE) % size :] for _ in range(6)]
+    return np.reshape(order, (-1, size))
+
+
 def admission(threshold: float) -> str:
     """The demo's model, rule and six epochs, on a show/click table."""
-    rule, size = _train.tuned_rule(), _train.BATCH_SIZE
+    rule = _train.tuned_rule()
     table = jpd.ctr_optimizer(
         jax.random.key(0),
         weight=rule,
@@ -35,14 +42,44 @@ def admission(threshold: float) -> str:
         updates, state = tx.update(grads, state, params, impressions=seen)
         return (optax.apply_updates(params, updates), state), None
 
-    rng, params = np.random.default_rng(0), (jpd.FeatureTable.zeros(ROWS, 8), 0.0)
-    order = [rng.permutation(len(LATE))[len(LATE) % size :] for _ in range(6)]
-    order = np.reshape(order, (-1, size))
+    order, params = _six_epochs(0), (jpd.FeatureTable.zeros(ROWS, 8), 0.0)
     carry, _ = jax.lax.scan(step, (params, tx.init(params)), (IDS[order], LATE[order]))
     stats = jpd.feature_stats(carry[1])[0]
     share = stats.has_embedding.sum() / (stats.show > 0).sum()
     score = auc(TEST_LATE, _model.logits(as_demo(carry[0]), TEST_IDS))
     return f"| {threshold:g} | {share:.1%} | {score:.4f} |"
+
+
+def precision(dtype: Any, rounds: bool, runs: int = 3) -> str:
+    """The demo's model, rule and six epochs, with tables of `dtype`."""
+    scores = []
+
+    def widened(params: _model.Params) -> _model.Params:
+        return optax.tree.cast(params, np.float32)
+
+    @jax.jit
+    def train(key: jax.Array, batches: Any) -> _model.Params:
+        rounding = jpd.round_stochastically(key) if rounds else optax.identity()
+        tx = optax.chain(_train.tuned_rule(), rounding)
+
+        def step(carry: Any, batch: Any) -> tuple[Any, None]:
+            params, state = carry
+            grads = jpd.grad(lambda p: _model.loss(widened(p), *batch))(params)
+            updates, state = tx.update(grads, state, params)
+            return (optax.apply_updates(params, updates), state), None
+
+        params = _model.init(key, ROWS)
+        params |= {name: params[name].astype(dtype) for name in ("weight", "embedding")}
+        return jax.lax.scan(step, (params, tx.init(params)), batches)[0][0]
+
+    for run in range(runs):
+        order = _six_epochs(run)
+        params = train(jax.random.key(run), (IDS[order], LATE[order]))
+        scores.append(auc(TEST_LATE, _model.logits(widened(params), TEST_IDS)))
+    megabytes = sum(x.nbytes for x in params.values()) / 2**20
+    name = np.dtype(dtype).name + ", `round_stochastically`" * rounds
+    spread = np.std(scores, ddof=1)
+    return f"| {name} | {megabytes:.1f} | {np.mean(scores):.4f} | {spread:.4f} |"
 
 
 def private(name: str, plan: jpd.privacy.Plan, runs: int) -> str:
@@ -70,6 +107,9 @@ def main() -> None:
     print("| Threshold | Features with a vector | Test AUC |\n| --: | --: | --: |")
     for threshold in (0, 10, 100, 300, 1000, np.inf):
         print(admission(threshold), flush=True)
+    print("\n| Tables | MB | Mean test AUC | Deviation |\n| --- | --: | --: | --: |")
+    for case in ((np.float32, False), (jnp.bfloat16, False), (jnp.bfloat16, True)):
+        print(precision(*case), flush=True)
     plan = jpd.privacy.plan(
         num_examples=len(LATE),
         expected_batch_size=4096,

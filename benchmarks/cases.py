@@ -142,7 +142,8 @@ def privacy() -> Iterator[Case]:
             "jax_privacy": _peer(mlp, library="jax_privacy"),
         },
     )
-    ours = {r: _click(r, MILLION) for r in ("lazy_dpsgd", "sparse_sgd", "dpsgd")}
+    private = "lazy_dpsgd", "lazy_dpsgd, secret_key", "dpsgd", "dpsgd, secret_key"
+    ours = {rule: _click(rule, MILLION) for rule in ("sparse_sgd", *private)}
     opacus = _peer("in_torch.private_click_model", rows=MILLION)
     yield Case("Private click model", ours | {"Opacus, ghost clipping": opacus})
 

@@ -43,6 +43,10 @@ def _runner(
     )
 
 
+def _private_key(name: str) -> jax.Array:
+    return jpd.privacy.secret_key() if "secret_key" in name else jax.random.key(1)
+
+
 def _optimizer(name: str) -> tuple[Any, Any]:
     """A transformation, and the kind of gradient that it takes."""
     key = jax.random.key(0)
@@ -61,7 +65,8 @@ def _optimizer(name: str) -> tuple[Any, Any]:
     if name == "ctr_optimizer":
         groups = {"table": jpd.ctr_optimizer(key), "tower": jpd.rowwise_adagrad()}
         return optax.partition(groups, {"table": "table", "tower": "tower"}), jpd.grad
-    if name.endswith("dpsgd"):
+    if "dpsgd" in name:
+        name, key = name.partition(",")[0], _private_key(name)
         tx = getattr(jpd, name)(w.RATE, 1.0, 1.0, key, expected_batch_size=w.EXAMPLES)
         return tx, lambda loss: functools.partial(jpd.per_example_grad(loss), mask=None)
     return getattr(jpd, name)(w.RATE), jpd.grad
@@ -148,9 +153,9 @@ def click_model(rule: str, rows: int) -> Runner:
     """A stock Flax model: an embedding, and one hidden layer."""
     model, batches = nn.Sequential([nn.Embed(rows, w.WIDTH), Tower()]), _clicks(rows)
     params = jax.jit(model.init)(jax.random.key(0), batches[0][0])
-    if rule == "lazy_dpsgd":
+    if rule.startswith("lazy_dpsgd"):
         chosen = jax.tree.map_with_path(lambda p, _: p[-1].key == "embedding", params)
-        params = jpd.privacy.defer(params, chosen, jax.random.key(1))
+        params = jpd.privacy.defer(params, chosen, _private_key(rule))
     tx, grad = _optimizer(rule)
 
     def loss(params: Any, ids: jax.Array, labels: jax.Array) -> jax.Array:

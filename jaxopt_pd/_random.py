@@ -1,15 +1,16 @@
 """Random numbers that are a function of a key, a row and a column.
 
 So a row's draw does not depend on its batch or its device. Keys are raw data, which any
-checkpoint format can hold.
+checkpoint format can hold: two words for Threefry, or eight secret ones for ChaCha20.
 """
 
 import enum
 import functools
 import math
+import secrets
 import statistics
 import zlib
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 
 import chex
 import jax
@@ -20,6 +21,13 @@ from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from numpy.polynomial import Chebyshev, Polynomial
 
+from jaxopt_pd import _arrays, _chacha
+
+_SECRET_WORDS = 8
+_DRAWS_A_BLOCK = 8
+# A leaf up to this size draws from ChaCha20 in runs of one length, so that all such
+# leaves share their compiled code. A larger one draws by row, as it may be sharded.
+_SMALL, _RUN = 2**20, 1024
 _ROTATIONS = (17, 29, 16, 24), (13, 15, 26, 6)
 
 
@@ -35,6 +43,7 @@ class Stream(enum.IntEnum):
     REKEY = 7
     SHARDS = 8
     ROUNDING = 9
+    SELECTION = 10
 
 
 def check_key(key: chex.PRNGKey) -> jax.Array:
@@ -59,6 +68,37 @@ def key_data(key: chex.PRNGKey) -> jax.Array:
     return jax.random.bits(key, (2,), jnp.uint32)
 
 
+def secret_key() -> jax.Array:
+    """256 bits from the operating system, for noise and batches from ChaCha20.
+
+    Every private function takes it in place of a JAX key, whose 64 bits can be found by
+    trying them against rows that were never read. Each use of one key draws apart from
+    the others, so one key serves one whole run, and no other. On many hosts, give all
+    the key of the first with `multihost_utils.broadcast_one_to_all`.
+
+    Returns:
+        Eight uint32 words. Whoever has them can take the noise away.
+    """
+    return jnp.array(np.frombuffer(secrets.token_bytes(4 * _SECRET_WORDS), np.uint32))
+
+
+def is_secret(key: jax.Array | np.ndarray) -> bool:
+    return key.dtype == np.uint32 and key.ndim == 1 and len(key) >= _SECRET_WORDS
+
+
+def private_key_data(key: chex.PRNGKey) -> jax.Array:
+    """`key_data`, for a JAX key or a secret one."""
+    if np.shape(key) == (_SECRET_WORDS,) and getattr(key, "dtype", None) == np.uint32:
+        return jnp.array(key, copy=True)
+    try:
+        return key_data(key)
+    except TypeError:  # Its message would show the key.
+        raise TypeError(
+            "key must be from privacy.secret_key(), or one JAX random key, got"
+            f" {getattr(key, 'dtype', type(key).__name__)} of shape {np.shape(key)}."
+        ) from None
+
+
 def threefry(key: jax.Array, a: ArrayLike, b: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Threefry-2x32, JAX's own generator, on the counter `(a, b)`.
 
@@ -78,14 +118,42 @@ def threefry(key: jax.Array, a: ArrayLike, b: ArrayLike) -> tuple[jax.Array, jax
 
 @jax.jit
 def derive(
-    key: jax.Array, stream: Stream, counter: ArrayLike = 0, index: int = 0
+    key: jax.Array, stream: Stream, counter: ArrayLike = 0, index: ArrayLike = 0
 ) -> jax.Array:
     """A key for each use, 32-bit `counter` and 24-bit `index`.
 
     `jax.random.split` and `fold_in` leave the first word of the counter at zero, so
-    they never give one of these.
+    they never give one of these. A secret key only gains two words of its nonce.
     """
-    return jnp.stack(threefry(key, stream << 24 | index, counter))
+    use = jnp.bitwise_or(stream << 24, index)
+    if not is_secret(key):
+        return jnp.stack(threefry(key, use, counter))
+    nonce = [jnp.asarray(x).astype(jnp.uint32) for x in (use, counter)]
+    return jnp.concatenate([to_store(key), jnp.stack(nonce)])
+
+
+def to_store(key: jax.Array) -> jax.Array:
+    """A derived key, as long as the one that it came from."""
+    if len(key) <= _SECRET_WORDS:
+        return key
+    return _first_words(key)
+
+
+@jax.jit
+def _first_words(key: jax.Array) -> jax.Array:
+    never_drawn = np.uint32(2**32 - 1)
+    return jnp.stack(block(key, never_drawn, never_drawn)[:_SECRET_WORDS])
+
+
+def block(key: jax.Array | np.ndarray, a: ArrayLike, b: ArrayLike) -> _chacha.Words:
+    """The sixteen words that a derived secret key has at the uint32 `(a, b)`."""
+    return _chacha.block(key[:_SECRET_WORDS], (a, b, *key[_SECRET_WORDS:]))
+
+
+@jax.jit
+def two_words(key: jax.Array, a: jax.Array, b: jax.Array) -> Sequence[jax.Array]:
+    """From a derived key of either kind."""
+    return block(key, a, b)[:2] if is_secret(key) else threefry(key, a, b)
 
 
 def for_shard(key: jax.Array, axes: Collection[Hashable]) -> jax.Array:
@@ -171,4 +239,38 @@ def normal_of(high: jax.Array, low: jax.Array, dtype: np.dtype) -> jax.Array:
 def normal(key: jax.Array, like: ArrayLike, ids: jax.Array | None = None) -> jax.Array:
     """In the shape of `like`, and at least float32: a bfloat16 draw has 128 values."""
     dtype = np.dtype("f8" if jnp.result_type(like) == jnp.float64 else "f4")
-    return normal_of(*threefry(key, *_positions(like, ids)), dtype)
+    if not is_secret(key):
+        return normal_of(*threefry(key, *_positions(like, ids)), dtype)
+    shape, sharding = jnp.shape(like), _arrays.explicit_sharding(like)
+    sharding = sharding or (None if ids is None else _arrays.explicit_sharding(ids))
+    if ids is None and math.prod(shape) <= _SMALL:
+        count = -(-math.prod(shape) // (_RUN * _DRAWS_A_BLOCK))
+        draws = _blocks(key, count, lax.iota(np.uint32, _RUN), dtype, in_turn=True)
+        draws = draws.ravel()[: math.prod(shape)].reshape(shape)
+        return draws if sharding is None else jax.sharding.reshard(draws, sharding)
+    if ids is None:
+        by_row = sharding and sharding.update(spec=jax.P(sharding.spec[0]))
+        ids = lax.broadcasted_iota(np.uint32, shape[:1], 0, out_sharding=by_row)
+    width = math.prod(shape[ids.ndim :])
+    count = -(-width // _DRAWS_A_BLOCK)
+    in_turn = (
+        ids.size * width > _SMALL
+    )  # A block takes four times the room of its draws.
+    draws = _blocks(key, count, ids.astype(np.uint32), dtype, in_turn=in_turn)
+    draws = lax.collapse(jnp.moveaxis(draws, 0, -2), ids.ndim)[..., :width]
+    return jnp.reshape(draws, shape, out_sharding=sharding)
+
+
+def _blocks(
+    key: jax.Array, count: int, rows: jax.Array, dtype: np.dtype, *, in_turn: bool
+) -> jax.Array:
+    """Normal draws of shape `(count, *rows.shape, 8)`."""
+
+    def draw(counter: jax.Array) -> jax.Array:
+        leading = jnp.expand_dims(rows, range(counter.ndim))
+        words = block(key, _arrays.over_rows(counter, leading), leading)
+        high, low = (jnp.stack(words[i::2], -1) for i in (0, 1))
+        return normal_of(high, low, dtype)
+
+    counters = lax.iota(np.uint32, count)
+    return lax.map(draw, counters) if in_turn else draw(counters)

@@ -12,7 +12,8 @@ SHARED = {
     "_borrowed": set(),
     "_arrays": {"_borrowed"},
     "_xla": {"_checks", "_arrays"},
-    "_random": {"_arrays"},
+    "_chacha": set(),
+    "_random": {"_arrays", "_chacha"},
 }
 # A layer may also import the shared modules, and what the layers in its row import.
 LAYERS = {

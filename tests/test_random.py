@@ -55,3 +55,57 @@ def test_each_chance_gives_its_quantile_out_to_nine_deviations(dtype, tol):
     expected = stats.norm.isf((bits + 0.5) / 2**63)
     assert expected.max() > 9
     assert_close(draws, [expected, -expected], tol)
+
+
+SECRET = np.frombuffer(bytes(range(32)), "<u4")
+
+
+@pytest.mark.parametrize("library", [np, jnp])
+@pytest.mark.parametrize(
+    ("key", "counter", "nonce", "start"),
+    [  # RFC 8439: section 2.3.2, and vectors 1 and 2 of appendix A.1
+        (
+            SECRET,
+            1,
+            "000000090000004a00000000",
+            "10f1e7e4d13b5915500fdd1fa32071c4c7d1f4c733c068030422aa9ac3d46c4e"
+            "d2826446079faa0914c2d705d98b02a2b5129cd1de164eb9cbd083e8a2503c4e",
+        ),
+        (0 * SECRET, 0, "00" * 12, "76b8e0ada0f13d90405d6ae55386bd28"),
+        (0 * SECRET, 1, "00" * 12, "9f07e7be5551387a98ba977c732d080d"),
+    ],
+)
+def test_chacha20_gives_the_blocks_of_its_rfc(library, key, counter, nonce, start):
+    first, *rest = np.frombuffer(bytes.fromhex(nonce), "<u4")
+    derived, counters = library.asarray(np.append(key, rest)), np.uint32([counter])
+    words = _random.block(derived, library.asarray(counters), first)
+    assert np.array(words, "<u4").tobytes().hex().startswith(start)
+
+
+@pytest.mark.runs_long
+@pytest.mark.parametrize("shape", [(), (1001, 3), (2**20 + 5,), (33_000, 3, 11)])
+def test_secret_draws_are_normal_and_each_is_its_own(shape):
+    keys = [_random.derive(SECRET, _random.Stream.NOISE, step) for step in (0, 1)]
+    draws = np.stack([_random.normal(key, np.zeros(shape, "f4")) for key in keys])
+    assert draws.shape[1:] == shape
+    assert stats.kstest(draws.ravel(), "norm").pvalue > 0.01
+    assert len(np.unique(draws)) > 0.9 * draws.size
+    if len(shape) > 1:
+        columns = np.hstack([*draws[:, 1:], *draws[:, :-1]]).reshape(shape[0] - 1, -1)
+        assert_close(np.cov(columns.T), np.eye(columns.shape[1]), 0, atol=0.15)
+
+
+def test_secret_draws_are_the_quantiles_of_the_cipher_by_row():
+    key, ids = _random.derive(SECRET, _random.Stream.READ, 5, 2), np.int32([[7, 0, 7]])
+    assert key.tolist() == [*SECRET, 4 << 24 | 2, 5]
+    words = _random.block(np.asarray(key), np.uint32([[0, 1]]), np.uint32(ids.T))
+    high, low = (np.stack(words[i::2], -1).reshape(3, 16)[:, :11] for i in (0, 1))
+    chance = ((high >> 1) * 2.0**31 + (low >> 1) + 0.5) / 2**63
+    expected = np.where(high & 1, 1, -1) * stats.norm.isf(chance)
+    assert_close(_random.normal(key, np.zeros((1, 3, 11), "f4"), ids)[0], expected)
+
+
+def test_a_secret_key_is_256_bits_from_the_system(monkeypatch):
+    assert len({_random.secret_key().tobytes() for _ in range(9)}) == 9
+    monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(count)))
+    assert_identical(_random.secret_key(), SECRET)

@@ -17,7 +17,7 @@ from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import paddle_adagrad
 from jaxopt_pd._rules.rule import row_mean
-from jaxopt_pd.privacy._dpsgd import PrivateState, advance
+from jaxopt_pd.privacy._dpsgd import ENDLESS, PrivateState
 
 
 def heter_ps(
@@ -116,7 +116,7 @@ def dpsgd(
 
     def init(params: optax.Params) -> PrivateState:
         del params
-        return PrivateState(_random.key_data(key), jnp.zeros((), jnp.int32))
+        return ENDLESS.init(_random.key_data(key))
 
     def update(
         updates: optax.Updates,
@@ -139,6 +139,6 @@ def dpsgd(
         leaves, tree = jax.tree.flatten(updates, is_leaf=is_guarded)
         weights = [None] * len(leaves) if params is None else tree.flatten_up_to(params)
         steps = map(step, range(len(leaves)), leaves, weights)
-        return tree.unflatten(steps), advance(state)
+        return tree.unflatten(steps), ENDLESS.advance(state)
 
     return optax.GradientTransformationExtraArgs(init, update)

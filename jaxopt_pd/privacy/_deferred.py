@@ -91,7 +91,9 @@ def split_axes(table: DeferredTable) -> frozenset[Hashable]:
     return _arrays.axes_of(table.unpaid) - _arrays.axes_of(table.key)
 
 
-def _key(table: DeferredTable, stream: _random.Stream, index: int = 0) -> jax.Array:
+def _key(
+    table: DeferredTable, stream: _random.Stream, index: ArrayLike = 0
+) -> jax.Array:
     key = _random.derive(table.key, stream, table.draws, index)
     return _random.for_shard(key, split_axes(table))
 
@@ -174,7 +176,7 @@ def defer(params: optax.Params, tables: object, key: chex.PRNGKey) -> optax.Para
         tables: A tree of booleans, or a function of the params that gives one. The
             model must read these leaves by lookups only, which may follow a function of
             each row. They are at least float32.
-        key: Secret, and not used for another run. JAX's generator is not cryptographic.
+        key: From `secret_key`, and not used for another run.
 
     Returns:
         Params for the private run.
@@ -189,7 +191,7 @@ def defer(params: optax.Params, tables: object, key: chex.PRNGKey) -> optax.Para
     if any(is_deferred(leaf) for _, leaf in named):
         raise ValueError("params are already deferred. Go on training with them.")
     flags = _checks.choice("tables", tables, params)
-    key_data = _random.key_data(key)
+    key_data = _random.private_key_data(key)
 
     def convert(
         index: int, path: jax.tree_util.KeyPath, leaf: jax.Array
@@ -202,7 +204,7 @@ def defer(params: optax.Params, tables: object, key: chex.PRNGKey) -> optax.Para
                 " rounding would lose small noise, and show which rows were read."
             )
         table_key = _random.derive(key_data, _random.Stream.TABLES, index)
-        return _settled(leaf, table_key, jnp.zeros((), jnp.int32))
+        return _settled(leaf, _random.to_store(table_key), jnp.zeros((), jnp.int32))
 
     return tree.unflatten(
         convert(index, *item) if flag else item[1]
@@ -253,10 +255,10 @@ def release(params: optax.Params) -> tuple[optax.Params, optax.Params]:
 
 @jax.jit
 def _pay(table: DeferredTable) -> DeferredTable:
-    draws = [
-        _random.normal(_key(table, _random.Stream.RELEASE, index), table.unpaid)
-        for index in range(_RELEASE_DRAWS)
-    ]
-    noise = sum(draws[1:], draws[0]) / _RELEASE_DRAWS**0.5
+    def draw(index: ArrayLike) -> jax.Array:
+        return _random.normal(_key(table, _random.Stream.RELEASE, index), table.unpaid)
+
+    noise = jax.lax.fori_loop(1, _RELEASE_DRAWS, lambda i, x: x + draw(i), draw(0))
+    noise /= _RELEASE_DRAWS**0.5
     rows = table.unpaid + _owed(table, table.paid, noise)
     return _settled(rows, table.key, table.draws + 1)

@@ -1,6 +1,7 @@
 """DP-SGD with deferred noise."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -10,36 +11,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks, _kernels, _random
-from jaxopt_pd._rows import compensated, sparse_rows
-from jaxopt_pd._rows.guard import Guarded
-from jaxopt_pd._rows.merged import Merged
-from jaxopt_pd._rows.sparse_rows import SparseRows
-from jaxopt_pd.privacy import _conditions, _deferred
-from jaxopt_pd.privacy._deferred import DeferredTable, Due, is_deferred
-from jaxopt_pd.privacy._dpsgd import Mechanism, PrivateState, advance
-
-
-@dataclasses.dataclass(repr=False, eq=False)
-class Payment(
-    Guarded,
-    advice="nothing may be chained after lazy_dpsgd: momentum, weight decay and"
-    " rescaling would miss the noise that is still owed. Use jaxopt_pd.dpsgd, or"
-    " privatize, for those",
-):
-    """An update that sets some rows, whatever they held, and then adds to some."""
-
-    sets: Merged
-    adds: Merged | None = None
-    is_live: ArrayLike = 1  # An update that optax has zeroed must set nothing.
-
-    def __radd__(self, table: jax.Array) -> jax.Array:
-        def put(table: jax.Array, chunk: Merged, _: None) -> tuple[jax.Array, None]:
-            ids = jnp.where(self.is_live, chunk.ids, -1)
-            return _kernels.put(table, ids, chunk.rows()), None
-
-        table, _ = self.sets.in_chunks(put, jnp.asarray(table))
-        return table if self.adds is None else self.adds.add_to(table, self.adds.ids)
+from jaxopt_pd import _arrays, _checks, _random
+from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd.privacy import _conditions, _deferred, _payment
+from jaxopt_pd.privacy._clipping import ClippedSum
+from jaxopt_pd.privacy._deferred import DeferredTable, is_deferred
+from jaxopt_pd.privacy._dpsgd import mechanism_of
+from jaxopt_pd.privacy._mechanism import Mechanism
 
 
 def lazy_dpsgd(
@@ -51,82 +29,54 @@ def lazy_dpsgd(
     expected_batch_size: ArrayLike,
     axis_name: Hashable | None = None,
     public: Collection[str] = (),
+    dense: optax.GradientTransformation | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`dpsgd` at the cost of the touched rows, for params from `privacy.defer`.
 
     A row of a deferred table gets all the noise that it is owed when it is next read,
     and `privacy.release` pays the rest. Other leaves get theirs at every step. Nothing
-    may be chained before or after it. The arguments are those of `dpsgd`.
+    may be chained before or after it. The arguments are those of `dpsgd`, and `dense`:
+    an optimizer, such as `optax.adam(1e-3)`, to take the private gradients of those
+    other leaves in place of SGD.
 
     Guarantee:
         The model from `privacy.release` has the distribution that `dpsgd` gives,
         and so the guarantee of `privatize`: one example is protected, on Poisson
         batches. Nothing else does. Params, updates and checkpoints hold keys and rows
-        without noise, and are secret. JAX's generator is not cryptographic.
+        without noise, and are secret.
 
     References:
         Lim et al., LazyDP: Co-Designing Algorithm-Software for Scalable Training of
         Differentially Private Recommendation Models, 2024.
     """
-    schedule = _checks.rate(learning_rate)
-    mechanism = Mechanism(
+    mechanism = mechanism_of(
         l2_norm_clip, noise_multiplier, key, expected_batch_size, axis_name, public
     )
+    return build_lazy_dpsgd(mechanism, learning_rate, dense)
 
-    def deviation(lr: ArrayLike) -> jax.Array:
-        """Of the noise that one step adds to a weight."""
-        return jnp.float32(lr) * mechanism.mean(mechanism.deviation(jnp.float32))
 
-    def init(params: optax.Params) -> PrivateState:
+def build_lazy_dpsgd(
+    mechanism: Mechanism,
+    learning_rate: optax.ScalarOrSchedule,
+    dense: optax.GradientTransformation | None,
+) -> optax.GradientTransformationExtraArgs:
+    schedule = _checks.rate(learning_rate)
+    if not isinstance(dense, optax.GradientTransformation | None):
+        raise TypeError(
+            f"dense must be an optimizer like optax.adam(1e-3), got {dense!r}."
+        )
+
+    def init(params: optax.Params) -> optax.OptState:
+        state = mechanism.init(params)
         for path, leaf in jax.tree.leaves_with_path(params, is_leaf=is_deferred):
+            if is_deferred(leaf):
+                _check_keys(leaf, state.key)
             if is_deferred(leaf) and not callable(learning_rate):
-                noise = deviation(learning_rate)
+                noise = _deviation(mechanism, learning_rate)
                 _deferred.warn_if_noise_is_lost(path, leaf, noise, "a step adds")
-        return mechanism.init(params)
-
-    def step_table(
-        table: DeferredTable,
-        total: SparseRows,
-        draws: jax.Array | None,
-        due: Due | None,
-        lr: ArrayLike,
-        key: jax.Array,
-    ) -> DeferredTable:
-        if draws is None:
-            raise ValueError(
-                "grads of a deferred table must come from per_example_grad on the"
-                " deferred params, which pays the noise of the rows that it reads."
-            )
-        if _deferred.split_axes(table) & mechanism.batch_axes:
-            raise ValueError(
-                f"A deferred table is split along axis_name={axis_name!r}, which must"
-                " split the batch alone. Give the table a mesh axis of its own."
-            )
-        # Rows are summed first, since one example's step alone may round to nothing.
-        merged = sparse_rows.merge(total)
-        step = merged.scaled(lambda x: mechanism.mean(x) * -jnp.asarray(lr, x.dtype))
-        count = None
-        if due is None:
-            count, table = merged.count, jax.tree.map(jnp.asarray, table)
-            _, due = merged.in_chunks(
-                lambda _, rows, __: (None, Due.of(table, rows.ids)), None
-            )
-            due = due._replace(ids=jnp.where(merged.ids < 0, -1, due.ids))
-        # A read of older params must not undo what has been written since.
-        ids = jnp.where(draws == table.draws, due.ids, -1)
-        paid = _kernels.Pooled(
-            jnp.zeros_like(ids), jnp.ones_like(ids, jnp.float32), table.variance[None]
-        )
-        high, low = table.variance
-        variance = jnp.stack(compensated.add(high, low, deviation(lr) ** 2))
-        return table._replace(
-            unpaid=Payment(Merged(ids, due.rows, count, len(ids)), step),
-            paid=Payment(Merged(ids, paid, count, len(ids))),
-            variance=Payment(Merged(_arrays.positions(2), variance, None, 2)),
-            # Added to the table's key, so that tables that had the same one part ways.
-            key=_random.for_shard(key, mechanism.split_axes(table.key)),
-            draws=jnp.ones_like(table.draws),
-        )
+        if dense is None:
+            return state
+        return state, _init_dense(dense.init, _without_tables(params))
 
     def update(
         updates: optax.Updates,
@@ -135,21 +85,93 @@ def lazy_dpsgd(
         *,
         mask: ArrayLike | None = None,
         **extra_args: object,
-    ) -> tuple[optax.Updates, PrivateState]:
-        _conditions.check_extra_args(extra_args, public, is_last=True)
-        total, leaves = mechanism.clipped_sum(updates, params, mask)
-        lr, steps = schedule(state.count), []
-        for i, leaf in enumerate(leaves):
-            if is_deferred(leaf):
-                key = _random.derive(state.key, _random.Stream.REKEY, state.count, i)
-                steps.append(
-                    step_table(
-                        leaf, total.sums[i], total.draws[i], total.due[i], lr, key
-                    )
-                )
-            else:
-                mean = mechanism.noisy_mean(state, i, total.sums[i], leaf)
-                steps.append(-jnp.asarray(lr, mean.dtype) * mean)
-        return total.tree.unflatten(steps), advance(state)
+    ) -> tuple[optax.Updates, optax.OptState]:
+        _conditions.check_extra_args(extra_args, mechanism.public, is_last=True)
+        own = state if dense is None else state[0]
+        total, leaves = mechanism.clipped_sum(updates, own, params, mask)
+        lr, new = schedule(own.count), mechanism.counter.advance(own)
+        means = total.tree.unflatten(
+            optax.MaskedNode()
+            if is_deferred(leaf)
+            else mechanism.private_gradient(own, i, total.sums[i], leaf)
+            for i, leaf in enumerate(leaves)
+        )
+        if dense is None:
+            steps = jax.tree.map(lambda x: -jnp.asarray(lr, x.dtype) * x, means)
+        else:
+            public = {k: x for k, x in extra_args.items() if k in mechanism.public}
+            steps, dense_state = optax.with_extra_args_support(dense).update(
+                means, state[1], _without_tables(params), **public
+            )
+            steps = jax.tree.map(lambda x: mechanism.until_the_end(own, x), steps)
+            new = new, dense_state
+        pairs = enumerate(zip(leaves, total.tree.flatten_up_to(steps), strict=True))
+        return total.tree.unflatten(
+            _step_table(mechanism, own, total, i, leaf, lr)
+            if is_deferred(leaf)
+            else step
+            for i, (leaf, step) in pairs
+        ), new
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _without_tables(params: optax.Params | None) -> optax.Params:
+    return jax.tree.map(
+        lambda x: optax.MaskedNode() if is_deferred(x) else x,
+        params,
+        is_leaf=is_deferred,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init_dense(init: optax.TransformInitFn, params: optax.Params) -> optax.OptState:
+    """Its moments have the dtype of the private gradient, not that of the weights."""
+    return init(jax.tree.map(_arrays.widen, params))
+
+
+def _deviation(mechanism: Mechanism, lr: ArrayLike) -> jax.Array:
+    """Of the noise that one step adds to a weight."""
+    return jnp.float32(lr) * mechanism.noise.mean(
+        mechanism.noise.deviation(jnp.float32)
+    )
+
+
+def _check_keys(table: DeferredTable, key: jax.Array) -> None:
+    if jnp.shape(table.key) != jnp.shape(key):
+        raise ValueError(
+            "key must be of the kind that privacy.defer was given, got a secret key for"
+            " one and a JAX key for the other. Give both privacy.secret_key()."
+        )
+
+
+def _step_table(
+    mechanism: Mechanism,
+    state: Any,
+    total: ClippedSum,
+    index: int,
+    table: DeferredTable,
+    lr: ArrayLike,
+) -> DeferredTable:
+    clip, draws = mechanism.clip, total.draws[index]
+    if draws is None:
+        raise ValueError(
+            "grads of a deferred table must come from per_example_grad on the deferred"
+            " params, which pays the noise of the rows that it reads."
+        )
+    if _deferred.split_axes(table) & clip.batch_axes:
+        raise ValueError(
+            f"A deferred table is split along axis_name={clip.axis_name!r}, which must"
+            " split the batch alone. Give the table a mesh axis of its own."
+        )
+    _check_keys(table, state.key)
+    # Rows are summed first, since one example's step alone may round to nothing.
+    step = sparse_rows.merge(total.sums[index])
+    step = step.scaled(lambda x: mechanism.noise.mean(x) * -jnp.asarray(lr, x.dtype))
+    step = dataclasses.replace(step, ids=mechanism.until_the_end(state, step.ids, -1))
+    # A read of older params must not undo what has been written since.
+    is_current = mechanism.until_the_end(state, draws == table.draws, False)
+    deviation = mechanism.until_the_end(state, _deviation(mechanism, lr))
+    key = _random.derive(state.key, _random.Stream.REKEY, state.count, index)
+    key = _random.to_store(_random.for_shard(key, clip.split_axes(table.key)))
+    return _payment.update_of(table, step, total.due[index], is_current, deviation, key)

@@ -2,13 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from jaxopt_pd.privacy import _rdp
-from jaxopt_pd.privacy._rdp import ROUNDING
+from jaxopt_pd.privacy._rdp import ROUNDING, Phase
+
+if TYPE_CHECKING:
+    from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 
 # dp-accounting's default grid, which suits the commonest runs.
 _USUAL_INTERVAL = 1e-4
@@ -39,73 +42,85 @@ def _intervals(spread: float, width: float, steps: int, points: int) -> set[floa
     return {max(fine, factor * edge) for factor in (0.3, 1.5)}
 
 
-def _excess_delta(
-    noise: float,
-    rate: float,
-    steps: int,
-    delta: float,
-    interval: float,
-    cut: float,
-    width: float,
-) -> Callable[[float], float]:
-    """By how much the run exceeds `delta` at each epsilon, on one grid."""
+def _cut(phases: Sequence[Phase], delta: float) -> float:
+    """The tail that is cut counts as an infinite loss, and takes 1e-5 of delta."""
+    return min(math.log(1e-5 * delta / sum(x.steps * x.rate for x in phases)), -15)
+
+
+def _width(phase: Phase, cut: float) -> float:
+    """The range of one step's privacy loss."""
+    from dp_accounting.pld import privacy_loss_mechanism
+
+    losses = privacy_loss_mechanism.GaussianPrivacyLoss(
+        phase.noise, sampling_prob=phase.rate, log_mass_truncation_bound=cut
+    ).connect_dots_bounds()
+    assert losses.epsilon_upper is not None and losses.epsilon_lower is not None
+    return losses.epsilon_upper - losses.epsilon_lower
+
+
+def _distribution(
+    phase: Phase, interval: float, cut: float, dtype: type[np.floating]
+) -> "PrivacyLossDistribution":
     from dp_accounting.pld import pld_pmf, privacy_loss_distribution
 
     step = privacy_loss_distribution.from_gaussian_mechanism(
-        noise,
-        sampling_prob=rate,
+        phase.noise,
+        sampling_prob=phase.rate,
         value_discretization_interval=interval,
         log_mass_truncation_bound=cut,
     )
-    # Composing by FFT moves delta either way, by up to a rounding or two a step. That
-    # is added to delta, and long doubles keep it small where it would matter.
-    roundings = 4 * (steps + 10)
-    dtype = np.float64 if roundings * ROUNDING < delta / 1000 else np.longdouble
-    error = roundings * float(np.finfo(dtype).epsneg)
     # A loss that is always 0 changes nothing but the precision.
     no_loss = pld_pmf.DensePLDPmf(interval, 0, np.ones(1, dtype), 0.0, True)
     step = step.compose(type(step)(no_loss), tail_mass_truncation=0)
-    if steps > 100_000 and width < 2000 * interval:
-        # For a grid of few points, dp-accounting's memory is linear in the steps. Two
-        # rounds keep it near their square root.
-        size = math.isqrt(steps)
-        blocks, left = divmod(steps, size)
-        run = step.self_compose(size, 1e-15 / blocks).self_compose(blocks)
-        run = run.compose(step.self_compose(left), 0) if left else run
-    else:
-        run = step.self_compose(steps)
+    if phase.steps <= 100_000 or _width(phase, cut) >= 2000 * interval:
+        return step.self_compose(phase.steps)
+    # For a grid of few points, dp-accounting's memory is linear in the steps. Two
+    # rounds keep it near their square root.
+    size = math.isqrt(phase.steps)
+    blocks, left = divmod(phase.steps, size)
+    run = step.self_compose(size, 1e-15 / blocks).self_compose(blocks)
+    return run.compose(step.self_compose(left), 0) if left else run
+
+
+def _excess_delta(
+    phases: Sequence[Phase], delta: float, interval: float
+) -> Callable[[float], float]:
+    """By how much the run exceeds `delta` at each epsilon, on one grid."""
+    # Composing by FFT moves delta either way, by up to a rounding or two a step. That
+    # is added to delta, and long doubles keep it small where it would matter.
+    roundings = 4 * sum(phase.steps + 10 for phase in phases)
+    dtype = np.float64 if roundings * ROUNDING < delta / 1000 else np.longdouble
+    error = roundings * float(np.finfo(dtype).epsneg)
+    each = (_distribution(x, interval, _cut(phases, delta), dtype) for x in phases)
+    run = functools.reduce(lambda a, b: a.compose(b), each)
     return lambda spent: float(run.get_delta_for_epsilon(spent)) + error - delta
 
 
-def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
+def epsilon(phases: Sequence[Phase], delta: float) -> float:
     """The epsilon from the privacy loss distribution, on a grid that suits the run."""
     from dp_accounting import get_epsilon_gaussian
-    from dp_accounting.pld import privacy_loss_mechanism
     from scipy import optimize
 
     if delta < 1e-15:  # The mass that dp-accounting gives up when it composes.
         return math.inf
     # Every bound here is sound, so the least of them is too.
-    best = _rdp.epsilon(noise, rate, steps, delta)
+    best = _rdp.epsilon(phases, delta)
     if best == 0:
         return best
-    if rate == 1:
+    if all(phase.rate == 1 for phase in phases):
         # Without sampling the steps add up to one Gaussian, which needs no grid.
+        noise = sum(x.steps / x.noise**2 for x in phases) ** -0.5
         with np.errstate(divide="ignore"):
-            exact = get_epsilon_gaussian(noise / math.sqrt(steps), delta, best / 1e9)
+            exact = get_epsilon_gaussian(noise, delta, best / 1e9)
         return float(exact + best / 1e8) if exact else 0.0
 
-    # The tail that is cut counts as an infinite loss, and takes 1e-5 of delta at most.
-    cut = min(math.log(1e-5 * delta / (steps * rate)), -15)
-    losses = privacy_loss_mechanism.GaussianPrivacyLoss(
-        noise, sampling_prob=rate, log_mass_truncation_bound=cut
-    ).connect_dots_bounds()
-    assert losses.epsilon_upper is not None and losses.epsilon_lower is not None
-    width = losses.epsilon_upper - losses.epsilon_lower
-    spread = _spread(noise, rate)
+    steps = sum(phase.steps for phase in phases)
+    rate = sum(x.steps * x.rate for x in phases) / steps
+    width = max(_width(phase, _cut(phases, delta)) for phase in phases)
+    spread = math.sqrt(sum(x.steps * _spread(*x[:2]) ** 2 for x in phases) / steps)
 
     def tighten(bound: float, interval: float) -> float:
-        excess = _excess_delta(noise, rate, steps, delta, interval, cut, width)
+        excess = _excess_delta(phases, delta, interval)
         if excess(0.0) <= 0:
             return 0.0
         if excess(bound) >= 0:

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,14 @@ import numpy as np
 ROUNDING = 2.0**-53
 # This bounds time and memory, since a whole order is a sum of that many terms.
 _MOST_ORDER = 2**16
+
+
+class Phase(NamedTuple):
+    """Steps of the sampled Gaussian mechanism, with one multiplier and one rate."""
+
+    noise: float
+    rate: float
+    steps: int
 
 
 def _divergence(order: float, noise: float, rate: float) -> float:
@@ -42,13 +52,13 @@ def _divergence(order: float, noise: float, rate: float) -> float:
     return (float(np.logaddexp.reduce(terms, None)) + 100 * ROUNDING) / (order - 1)
 
 
-def epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
+def epsilon(phases: Sequence[Phase], delta: float) -> float:
     """The epsilon at the best Renyi order."""
     from dp_accounting.rdp import compute_epsilon
 
     @functools.cache
     def at(order: float) -> float:
-        spent = steps * _divergence(order, noise, rate)
+        spent = sum(x.steps * _divergence(order, x.noise, x.rate) for x in phases)
         return float(compute_epsilon([order], [spent], delta)[0])
 
     # Epsilon falls with the order and then rises, often so steeply that any fixed list

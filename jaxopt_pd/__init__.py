@@ -34,6 +34,7 @@ from jaxopt_pd._rules.sgd import sparse_sgd
 from jaxopt_pd.privacy._dpsgd import dpsgd, privatize
 from jaxopt_pd.privacy._lazy import lazy_dpsgd
 from jaxopt_pd.privacy._per_example import per_example_grad
+from jaxopt_pd.privacy._per_user import per_user_grad
 
 __all__ = [
     "FeatureTable",
@@ -58,6 +59,7 @@ __all__ = [
     "paddle",
     "partition",
     "per_example_grad",
+    "per_user_grad",
     "pmean",
     "privacy",
     "privatize",

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 from scipy import stats
 
 import jaxopt_pd as jpd
@@ -101,8 +102,10 @@ def test_a_vocabulary_keeps_its_rows_and_its_counts(tmp_path):
     assert not vocab.remove(rows).buckets.any()
 
 
-def test_the_noise_that_a_checkpoint_is_owed_is_still_paid():
-    (entry,) = (entry for entry in REGISTRY if entry.kind == "lazy")
+@pytest.mark.parametrize(
+    "entry", [x for x in REGISTRY if x.kind == "lazy"], ids=lambda x: x.name
+)
+def test_the_noise_that_a_checkpoint_is_owed_is_still_paid(entry):
     table = from_msgpack(entry)[0].embedding
     owed = np.float64(table.variance).sum() - np.float64(table.paid).sum(1)
     noise = (jpd.privacy.release(table)[0] - table.unpaid) / np.sqrt(owed)[:, None]

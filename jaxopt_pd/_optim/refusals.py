@@ -53,6 +53,7 @@ _REASONS = {
     "AddNoiseState": _RANDOM,
     "DifferentiallyPrivateAggregateState": _RANDOM,
     "PrivateState": _RANDOM,
+    "PlannedState": _RANDOM,
     "MonitorState": "its state changes form. Chain it outside, on dense updates.",
     "FreezeRowsState": "its masks go by the table's rows. Chain it before sparse(...).",
     "CtrState": "it counts by the table's own ids. Chain it after sparse(...).",

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._optim import layout
 from jaxopt_pd.privacy import _conditions, _deferred
+from jaxopt_pd.privacy._budget import PlannedState
 from jaxopt_pd.privacy._mechanism import Clip, Counter, Mechanism, Noise
 
 
@@ -26,8 +27,8 @@ class Endless:
     def init(self, key: jax.Array) -> PrivateState:
         return PrivateState(key, jnp.zeros((), jnp.int32))
 
-    def check(self, state: Any, total: object) -> None:
-        if hasattr(state, "plan"):
+    def check(self, state: Any, total: object, units: int | None) -> None:
+        if isinstance(state, PlannedState):
             raise ValueError(
                 "state is that of a plan's optimizer, got an optimizer that would not"
                 " stop with it. Go on with the plan's."

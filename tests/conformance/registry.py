@@ -35,6 +35,9 @@ def batch(step, size=BATCH):
     return ids.astype(np.int32), rng.integers(0, 2, size).astype(np.float32)
 
 
+SECRET = np.arange(8, dtype=np.uint32)
+
+
 def key():
     return jax.random.key(7)
 
@@ -61,7 +64,9 @@ class Entry:
         return table
 
     def prepare(self, params):
-        return jpd.privacy.defer(params, True, key()) if self.kind == "lazy" else params
+        if self.kind != "lazy":
+            return params
+        return jpd.privacy.defer(params, True, SECRET if "plan" in self.name else key())
 
     @property
     def is_private(self):
@@ -173,6 +178,15 @@ def _private(factory):
     return make
 
 
+def _planned(name, **options):
+    def make(learning_rate, l2_norm_clip=1.0, noise_multiplier=0.7, axis_name=None):
+        plan = jpd.privacy.Plan(1000, 20, 50, 1.0, 1e-5, noise_multiplier)
+        settings = learning_rate, l2_norm_clip, SECRET
+        return getattr(plan, name)(*settings, axis_name=axis_name, **options)
+
+    return make
+
+
 def _kernel(learning_rate, sigma=1.0):
     return jpd.paddle.dpsgd(learning_rate, key(), sigma=sigma)
 
@@ -199,6 +213,8 @@ REGISTRY = [
         "dpsgd", _private(functools.partial(jpd.dpsgd, momentum=0.9)), "private", NOISY
     ),
     Entry("lazy_dpsgd", _private(jpd.lazy_dpsgd), "lazy", frozenset({"memory"})),
+    Entry("plan_dpsgd", _planned("dpsgd"), "private", NOISY),
+    Entry("plan_lazy_dpsgd", _planned("lazy_dpsgd"), "lazy", frozenset({"memory"})),
     Entry("paddle_dpsgd", _kernel, "kernel", NOISY | {"groups"}),
 ]
 
@@ -211,6 +227,8 @@ OF_EACH_KIND = (
     "ctr_optimizer",
     "dpsgd",
     "lazy_dpsgd",
+    "plan_dpsgd",
+    "plan_lazy_dpsgd",
     "paddle_dpsgd",
 )
 

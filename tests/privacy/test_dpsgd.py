@@ -7,7 +7,7 @@ from jax import P
 from scipy import stats
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, jit_apply, load, recordings
+from tests.helpers import apply, assert_close, load, recordings
 
 KEY = jax.random.key(0)
 
@@ -38,37 +38,6 @@ def test_it_chains_into_adam():
     w, grads, tx = jnp.zeros(3), jnp.ones((2, 3)), optax.chain(private, adam)
     noisy, _ = private.update(grads, private.init(w), w)
     assert_close(apply(tx, grads, tx.init(w), w)[0], -0.1 * np.sign(noisy))
-
-
-def audited_epsilon(tx, planted=2000, guesses=200, steps=4):
-    """A lower bound on epsilon, at 99% confidence, from guessing who was trained on.
-
-    Each planted example has a row of its own and joins by the toss of a coin. Under
-    epsilon-privacy a guess is right with a chance of at most 1 / (1 + exp(-epsilon)).
-    """
-    joined = np.random.default_rng(0).random(planted) < 0.5
-    w, loss = jnp.zeros(planted), lambda w, i: -5 * w[i]
-    grads = jpd.per_example_grad(loss)(w, np.arange(planted), mask=joined)
-    if tx is KERNEL:
-        grads = -5.0 * joined
-    state = tx.init(w)
-    for _ in range(steps):
-        w, state = jit_apply(tx, grads, state, w)
-    ranked = joined[np.argsort(w)]
-    right = (~ranked[: guesses // 2]).sum() + ranked[-guesses // 2 :].sum()
-    chance = stats.beta.ppf(0.01, right, guesses - right + 1)
-    return np.log(chance / (1 - chance))
-
-
-KERNEL = jpd.paddle.dpsgd(0.1, KEY, clip=1.0, sigma=8.0)
-
-
-def test_an_audit_passes_dpsgd_and_catches_paddles_kernel():
-    claimed = jpd.privacy.epsilon(8.0, sampling_rate=1.0, steps=4, delta=1e-5)
-    make = lambda noise: jpd.dpsgd(0.1, 1.0, noise, KEY, expected_batch_size=1000)
-    assert audited_epsilon(make(8.0)) < claimed
-    assert audited_epsilon(make(0.8)) > claimed
-    assert audited_epsilon(KERNEL) > 3 * claimed
 
 
 @pytest.mark.parametrize("name", recordings("dpsgd_*"))

@@ -136,8 +136,9 @@ def test_a_plan_leaves_the_log_alone(accountant, caplog, monkeypatch):
         assert not logging.root.handlers
 
 
-def test_batches_are_poisson_in_few_shapes():
-    batches = list(PLAN.batches(KEY))
+@pytest.mark.parametrize("key", [KEY, np.arange(8, dtype="u4")], ids=["jax", "secret"])
+def test_batches_are_poisson_in_few_shapes(key):
+    batches = list(PLAN.batches(key))
     assert 1 < len({len(index) for index, _ in batches}) <= 4
     member = np.array([np.bincount(i[mask], minlength=400) for i, mask in batches])
     assert member.shape == (5000, 400)

@@ -1,0 +1,91 @@
+import dataclasses
+
+import dp_accounting as dp
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxopt_pd as jpd
+from tests.helpers import assert_identical
+
+KEY, SECRET = jax.random.key(0), np.arange(8, dtype=np.uint32)
+each_key = pytest.mark.parametrize("key", [KEY, SECRET], ids=["jax", "secret"])
+
+
+def plan(units, delta=1e-5, epsilon=2.0):
+    return jpd.privacy.Plan(units, 1, 1, epsilon, delta, 1.0, selection=0.5)
+
+
+def chosen(lines, key=SECRET, **options):
+    own = plan(len(lines), **options.pop("settings", {}))
+    vocab, counts = own.select_ids(key, jpd.pack_ids(lines), **options)
+    return dict(zip(jpd.unpack_ids(vocab.ids).tolist(), counts.tolist(), strict=True))
+
+
+def test_the_histogram_and_the_run_share_the_budget():
+    settings = {"num_examples": 10_000, "expected_batch_size": 200, "steps": 100}
+    own = jpd.privacy.plan(**settings, epsilon=1.0, delta=1e-6, selection=0.2)
+    multiplier = own.selection_multiplier
+    assert dp.get_epsilon_gaussian(multiplier, 1e-6) == pytest.approx(0.2, 0.002)
+    peer = dp.pld.PLDAccountant().compose(dp.GaussianDpEvent(multiplier))
+    state = own.privatize(1.0, KEY).init(0.0)
+    assert own.spent(state) == pytest.approx(peer.get_epsilon(0.8e-6), 0.01)
+    step = dp.PoissonSampledDpEvent(0.02, dp.GaussianDpEvent(own.noise_multiplier))
+    assert 0.99 < peer.compose(step, 100).get_epsilon(0.8e-6) < 1.001
+    assert 0.99 < own.spent(state._replace(count=np.int32(100))) <= 1
+
+
+@each_key
+def test_counts_have_the_noise_that_a_line_needs(key):
+    lines = np.arange(200_000)[:, None] % 1000 + 1000 * np.arange(4)
+    noise = np.array(list(chosen(lines, key).values())) - 200
+    deviation = 2 * dp.get_sigma_gaussian(1.0, 1e-5)
+    assert len(noise) == 4000
+    assert (noise == noise.round()).all()
+    jitter = np.random.default_rng(0).uniform(-0.5, 0.5, 4000)
+    assert stats.kstest((noise + jitter) / deviation, "norm").pvalue > 0.01
+
+
+@each_key
+def test_an_id_of_one_unit_passes_with_its_share_of_delta(key):
+    lines = np.arange(4 * 50_000).reshape(-1, 4) << 33
+    kept = chosen(lines, key, settings={"delta": 0.05})
+    assert abs(len(kept) / len(lines) - 0.01) < 0.0015
+
+
+def test_a_repeat_counts_once_and_a_line_is_bounded():
+    plain = chosen([[1, 2]] * 300)
+    assert chosen([[1, 1, None, 2, 1, 3, 4]] * 300, max_ids=2) == plain
+    assert chosen([[[1], [2]]] * 300) == plain
+    assert plain.keys() == {1, 2}
+
+
+def test_the_result_depends_on_the_noisy_counts_alone():
+    lines = np.random.default_rng(0).zipf(1.3, (20_000, 3))
+    select = lambda lines: plan(len(lines)).select_ids(SECRET, jpd.pack_ids(lines))
+    vocab, counts = select(lines)
+    ids = jpd.unpack_ids(vocab.ids)
+    assert (np.diff(ids.astype(int)) > 0).all()
+    assert vocab.find(vocab.ids).tolist() == list(range(len(counts)))
+    others = np.where(lines > 10**4, lines + 10**9, lines)[::-1, ::-1]
+    assert_identical(select(others), (vocab, counts))
+    assert chosen(lines, min_count=500) == {
+        k: x for k, x in chosen(lines).items() if x > 500
+    }
+
+
+def test_bad_calls_and_a_second_choice():
+    packed, own = jpd.pack_ids([7] * 300), plan(300)
+    with pytest.raises(ValueError, match="selection=0"):
+        dataclasses.replace(own, selection=0).select_ids(KEY, packed)
+    with pytest.raises(ValueError, match="all of a user's ids in one line"):
+        own.select_ids(KEY, packed[:99])
+    with pytest.raises(TypeError, match="Call pack_ids"):
+        own.select_ids(KEY, np.arange(300))
+    own.select_ids(KEY, packed)
+    with pytest.warns(UserWarning, match="vocabulary is empty"):
+        assert own.select_ids(KEY, packed, min_count=999)[0].size == 0
+    for key, other in ((SECRET, packed), (KEY, packed + 1)):
+        with pytest.warns(UserWarning, match="covers one choice"):
+            own.select_ids(key, other)

@@ -1,0 +1,178 @@
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+
+import jaxopt_pd as jpd
+from tests.helpers import apply, assert_close, assert_identical, temp_bytes
+
+KEY, SECRET = jax.random.key(0), np.arange(8, dtype=np.uint32)
+RNG = np.random.default_rng(0)
+COUNTS = np.append(RNG.integers(1, 6, 39), 12)
+OWNER = RNG.permutation(np.arange(40).repeat(COUNTS))
+each_key = pytest.mark.parametrize("key", [KEY, SECRET], ids=["jax", "secret"])
+
+
+def plan(users=40, batch=10, steps=3000):
+    return jpd.privacy.Plan(users, batch, steps, 1.0, 1e-5, 1.0)
+
+
+@each_key
+def test_users_are_poisson_and_their_examples_a_fair_sample(key):
+    batches = list(plan().user_batches(key, OWNER, max_examples=4))
+    assert len({index.shape for index, _ in batches}) <= 4
+    chosen, drawn = [], []
+    for index, mask in batches:
+        assert (index.dtype, index.shape[1], len(index) % 8) == (np.int32, 4, 0)
+        assert not index[~mask].any()
+        users = OWNER[index[mask[:, 0], 0]]
+        assert (OWNER[index[mask]] == users.repeat(COUNTS[users].clip(max=4))).all()
+        chosen.append(np.bincount(users, minlength=40))
+        drawn.append(np.bincount(index[mask], minlength=len(OWNER)))
+    assert np.max(chosen) == np.max(drawn) == 1
+    assert_close(np.cov(np.transpose(chosen)), np.eye(40) * 0.1875, 0, atol=0.018)
+    chance = 0.25 * np.minimum(4 / COUNTS[OWNER], 1)
+    assert_close(np.mean(drawn, 0), chance, 0, atol=0.03)
+
+
+def test_ids_may_be_text_or_wide_and_a_run_resumes():
+    for names in (
+        OWNER.astype(np.uint64) << 40,
+        [f"user {x}" for x in OWNER],
+        OWNER - 1,
+    ):
+        whole = list(plan(steps=5).user_batches(SECRET, names, max_examples=3))
+        for index, mask in whole:
+            assert (OWNER[index] == OWNER[index[:, :1]])[mask].all()
+        rest = plan(steps=5).user_batches(SECRET, names, max_examples=3, start=3)
+        assert_identical(list(rest), whole[3:])
+
+
+@pytest.mark.parametrize(
+    ("users", "message"),
+    [
+        (OWNER[OWNER > 0], "num_examples, 40, got 39"),
+        ([*OWNER.tolist(), None], f"none for example {len(OWNER)}"),
+        (OWNER[:, None], "Pass one column"),
+    ],
+)
+def test_bad_users(users, message):
+    with pytest.raises(ValueError, match=message):
+        plan().user_batches(KEY, users, max_examples=2)
+
+
+class Model(nn.Module):
+    rows: int = 50
+
+    @nn.compact
+    def __call__(self, ids):
+        table = nn.Embed(self.rows, 8)
+        x = table(ids[0]) + jpd.lookup(table.embedding, ids[1:], combiner="mean")
+        return nn.Dense(1)(jnp.tanh(nn.Dense(64)(nn.Dense(64)(x))))[0]
+
+
+def loss(params, ids, y, model=Model()):  # noqa: B008
+    return (model.apply(params, ids) - y) ** 2
+
+
+PARAMS = Model().init(KEY, jnp.zeros(5, int))
+IDS, Y = RNG.integers(0, 9, (8, 3, 5)), np.float32(RNG.normal(size=(8, 3)))
+MASK = np.array(
+    [[0, 1, 1], [1, 1, 1], [0, 0, 0], *[[1, 0, 0], [1, 0, 1]] * 2, [1, 1, 1]], bool
+)
+TABLES = jax.tree.map(lambda x: x.shape == (50, 8), PARAMS)
+
+
+def by_hand(clip):
+    total = optax.tree.zeros_like(PARAMS)
+    mean = jax.jit(
+        jax.grad(
+            lambda p, *xs: jnp.average(
+                jax.vmap(loss, (None, 0, 0))(p, *xs[:2]), weights=xs[2]
+            )
+        )
+    )
+    for user in np.flatnonzero(MASK.any(1)):
+        grads = mean(PARAMS, IDS[user], Y[user], MASK[user])
+        total = optax.tree.add_scale(
+            total, min(1, clip / optax.tree.norm(grads)), grads
+        )
+    return optax.tree.sub(PARAMS, total)
+
+
+@pytest.mark.parametrize("where", ["jit", "shard_map", "pmap"])
+@pytest.mark.parametrize("name", ["dpsgd", "lazy_dpsgd"])
+def test_each_users_mean_is_clipped_as_one(name, where):
+    axis = None if where == "jit" else "d"
+    tx = getattr(jpd, name)(
+        1.0, 5.0, 0.0, SECRET, expected_batch_size=1, axis_name=axis
+    )
+    params = jpd.privacy.defer(PARAMS, TABLES if name != "dpsgd" else False, SECRET)
+
+    def step(params, ids, y, mask):
+        grads = jpd.per_user_grad(loss)(params, ids, y, mask=mask)
+        return apply(tx, grads, tx.init(params), params)[0]
+
+    batch = IDS, np.where(MASK, Y, np.nan), MASK
+    if where == "pmap":
+        batch = [x.reshape(4, 2, *x.shape[1:]) for x in batch]
+        stack = jax.pmap(step, "d", in_axes=(None, 0, 0, 0))(params, *batch)
+        params = jax.tree.map(lambda x: np.asarray(x)[3], stack)
+    else:
+        mesh, specs = jax.sharding.Mesh(jax.devices(), "d"), (P(), *[P("d")] * 3)
+        split = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=P())
+        params = jax.jit(split if axis else step)(params, *batch)
+    assert_close(jpd.privacy.release(params)[0], by_hand(5.0), 1e-3)
+
+
+def test_a_user_with_500_examples_moves_the_sum_by_the_clip():
+    tx = jpd.privatize(0.01, 0.0, KEY, expected_batch_size=1)
+    ids, y = RNG.integers(0, 50, (1, 500, 5)), np.full((1, 500), 9, np.float32)
+    grads = jpd.per_user_grad(loss)(PARAMS, ids, y, mask=None)
+    assert (
+        0.0099 < optax.tree.norm(tx.update(grads, tx.init(PARAMS), PARAMS)[0]) < 0.01001
+    )
+
+
+def test_a_lazy_step_takes_the_memory_of_the_batch():
+    tx = plan().lazy_dpsgd(0.1, 1.0, SECRET, dense=optax.adam(0.1))
+
+    def needs(rows):
+        def step(params, state):
+            grad = jpd.per_user_grad(lambda *xs: loss(*xs, Model(rows)))
+            return apply(tx, grad(params, IDS, Y, mask=MASK), state, params)
+
+        make = lambda: jpd.privacy.defer(
+            Model(rows).init(KEY, IDS[0, 0]), TABLES, SECRET
+        )
+        params = jax.eval_shape(make)
+        return temp_bytes(step, params, jax.eval_shape(tx.init, params))
+
+    assert needs(10**7) < 2 * 10**6
+
+
+def test_aux_and_bad_calls():
+    with_aux = jpd.per_user_grad(lambda *xs: (loss(*xs), xs[2]), True)
+    assert_identical(with_aux(PARAMS, IDS, Y, mask=MASK)[1][MASK], Y[MASK])
+    with pytest.raises(ValueError, match="same users and examples"):
+        with_aux(PARAMS, IDS[:, 0], Y[:, 0], mask=None)
+    with pytest.raises(ValueError, match=r"per user and example, shape \(8, 3\)"):
+        with_aux(PARAMS, IDS, Y, mask=MASK[:, 0])
+    with pytest.raises(TypeError, match="scalar loss of one example"):
+        jpd.per_user_grad(lambda p, y: y * jnp.ones(2))(PARAMS, Y, mask=None)
+
+
+def test_a_batch_of_users_that_is_clipped_by_example_warns():
+    own, table = dataclasses.replace(plan()), jnp.zeros(len(OWNER))
+    tx = own.dpsgd(0.1, 1.0, KEY)
+    index, mask = next(own.user_batches(KEY, OWNER, max_examples=4))
+    grads = jpd.per_example_grad(lambda t, i: t[i])(
+        table, index.ravel(), mask=mask.ravel()
+    )
+    with pytest.warns(UserWarning, match="no user is protected"):
+        tx.update(grads, tx.init(table), table)

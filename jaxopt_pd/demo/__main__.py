@@ -2,7 +2,7 @@
 
 import argparse
 
-from jaxopt_pd.demo import _train
+from jaxopt_pd.demo import _private, _train
 
 
 def main() -> None:
@@ -12,7 +12,7 @@ def main() -> None:
     mode.add_argument(
         "--epsilon",
         type=float,
-        help="train with differential privacy, at delta 1e-5 (needs the privacy extra)",
+        help="train with differential privacy, at delta 1e-6 (needs the privacy extra)",
     )
     options = parser.parse_args()
     if options.epochs < 1:
@@ -21,7 +21,7 @@ def main() -> None:
         _train.train(options.epochs)
         return
     try:
-        _train.train_privately(options.epsilon)
+        _private.train(options.epsilon)
     except (ImportError, ValueError) as error:
         parser.error(str(error))
 

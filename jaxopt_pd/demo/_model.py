@@ -10,11 +10,13 @@ from jaxopt_pd.demo._flights import Split, auc
 Params = dict[str, jax.Array]
 
 
-def init(key: jax.Array, num_rows: int, width: int = 8) -> Params:
+def init(
+    key: jax.Array, num_rows: int, width: int = 8, initial_range: float = 0.02
+) -> Params:
     return {
         "bias": jnp.zeros(()),
         "weight": jnp.zeros(num_rows),
-        "embedding": jpd.uniform_rows(0.02)(key, (num_rows, width)),
+        "embedding": jpd.uniform_rows(initial_range)(key, (num_rows, width)),
     }
 
 

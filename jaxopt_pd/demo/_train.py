@@ -1,4 +1,4 @@
-"""The demo's training loops. Their settings were chosen on the validation split."""
+"""The demo's training loop. Its settings were chosen on the validation split."""
 
 import functools
 import statistics
@@ -23,7 +23,9 @@ def tuned_rule() -> optax.GradientTransformation:
 
 
 def make_step(
-    grad: Callable[..., Callable[..., optax.Updates]], tx: optax.GradientTransformation
+    grad: Callable[..., Callable[..., optax.Updates]],
+    tx: optax.GradientTransformation,
+    loss: Callable[..., jax.Array] = _model.loss,
 ) -> Step:
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(
@@ -32,7 +34,7 @@ def make_step(
         *batch: ArrayLike,
         **options: ArrayLike,
     ) -> tuple[optax.Params, optax.OptState]:
-        grads = grad(_model.loss)(params, *batch, **options)
+        grads = grad(loss)(params, *batch, **options)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
@@ -71,33 +73,4 @@ def train(epochs: int, num_rows: int = 2**20) -> None:
         f"step time: {ours:.2f} ms; {theirs:.1f} ms with jax.grad and optax.adagrad"
         f" ({theirs / ours:.0f} times as long)"
     )
-    print(f"test {_model.report(params, test)}")
-
-
-def train_privately(epsilon: float, num_rows: int = 2**18) -> None:
-    """DP-Adam, which noises the whole table at every step: hence a smaller one."""
-    (ids, late), validation, test = load_flights(num_rows)
-    plan = jpd.privacy.plan(
-        num_examples=len(late),
-        expected_batch_size=4096,
-        steps=400,
-        epsilon=epsilon,
-        delta=1e-5,
-    )
-    print(
-        f"Late flights at epsilon {epsilon:g}, delta {plan.delta:g}: noise multiplier"
-        f" {plan.noise_multiplier:.3f}. The keys are fixed so that the run repeats; a"
-        " real run needs secret ones."
-    )
-    init_key, noise_key, sampling_key = jax.random.split(jax.random.key(0), 3)
-    private = jpd.privatize(
-        4.0, plan.noise_multiplier, noise_key, expected_batch_size=4096
-    )
-    tx = optax.chain(private, optax.adam(0.006))
-    params = _model.init(init_key, num_rows)
-    state, step = tx.init(params), make_step(jpd.per_example_grad, tx)
-    for done, (rows, mask) in enumerate(plan.batches(sampling_key), 1):
-        params, state = step(params, state, ids[rows], late[rows], mask=mask)
-        if done % 50 == 0:
-            print(f"step {done}: validation {_model.report(params, validation)}")
     print(f"test {_model.report(params, test)}")

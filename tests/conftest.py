@@ -1,3 +1,4 @@
+import itertools
 import os
 import pathlib
 
@@ -22,9 +23,13 @@ hypothesis.settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
+NUMBERS = itertools.count(1)
 
 
 @pytest.fixture(autouse=True)
 def _machine_code(request):
+    # Each executable maps memory, and a process may have only some 65,000 maps.
+    if next(NUMBERS) % 300 == 0:
+        jax.clear_caches()
     runs_long = request.node.get_closest_marker("runs_long")
     jax.config.update("jax_disable_most_optimizations", IS_QUICK and not runs_long)

@@ -109,3 +109,18 @@ def test_a_secret_key_is_256_bits_from_the_system(monkeypatch):
     assert len({_random.secret_key().tobytes() for _ in range(9)}) == 9
     monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(count)))
     assert_identical(_random.secret_key(), SECRET)
+
+
+@pytest.mark.runs_long
+@pytest.mark.parametrize("axis_type", list(jax.sharding.AxisType)[:2], ids=str)
+def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type):
+    key = _random.derive(SECRET, _random.Stream.NOISE)
+    table, key = np.zeros((2**15, 40), "f4"), np.asarray(key)
+    noised = jax.jit(lambda table: table + _random.normal(key, table))
+    expected = noised(table)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (axis_type,))):
+        split = jax.device_put(table, jax.P("d"))
+        assert "32768" not in noised.lower(split).compile().as_text().replace(
+            "32768]}", ""
+        )
+        assert_close(noised(split), expected)

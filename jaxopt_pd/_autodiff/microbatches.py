@@ -90,7 +90,7 @@ def mean_of_pieces(
     def whole_aux() -> list[object]:
         return list(filter(_is_array, jax.tree.leaves(aux_of(batch))))
 
-    aux = _joined_aux(first_aux[0], total.aux, whole_aux)
+    aux = _joined_aux(first_aux[0], total.aux, whole_aux, set(map(len, arrays)))
     return total.loss.mean(), aux, tree.unflatten(map(mean, range(len(leaves))))
 
 
@@ -105,6 +105,11 @@ def _arrays_of(
     leaves, tree = jax.tree.flatten(batch)
     # A column of pandas, say, is an array too.
     arrays = {i: x for i, x in enumerate(leaves) if getattr(x, "shape", ())}
+    # One legacy key looks like a batch of two.
+    others = {
+        i: x for i, x in arrays.items() if (x.dtype, x.shape) != (np.uint32, (2,))
+    }
+    arrays = arrays if all(len(x) == 2 for x in others.values()) else others
     shapes = [x.shape for x in arrays.values()]
     if not shapes or any(shape[0] % count or not shape[0] for shape in shapes):
         raise ValueError(
@@ -113,10 +118,11 @@ def _arrays_of(
             " whatever its examples share."
         )
     data = {i: jnp.asarray(x) for i, x in arrays.items()}
-    if len({len(x) for x in data.values() if not _is_key(x)}) > 1:
+    if len({len(x) for x in data.values() if not _may_be_keys(x)}) > 1:
         _checks.warn(
-            f"microbatches splits every array after params, and these lead with"
+            "microbatches splits every array after params, and these lead with"
             f" different lengths: {shapes}. Close over whatever the examples share."
+            " Flat ids with offsets cannot be split."
         )
 
     def rebuild(pieces: list[jax.Array]) -> Batch:
@@ -126,8 +132,9 @@ def _arrays_of(
     return list(data.values()), rebuild
 
 
-def _is_key(x: jax.Array) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def _may_be_keys(x: jax.Array) -> bool:
+    is_legacy = x.dtype == np.uint32 and x.shape[1:] == (2,)
+    return is_legacy or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _cut(x: jax.Array, count: int) -> jax.Array:
@@ -177,10 +184,13 @@ def _run(
 
 
 def _joined_aux(
-    first: object, stacks: list[Any], whole: Callable[[], list[object]]
+    first: object,
+    stacks: list[Any],
+    whole: Callable[[], list[object]],
+    lengths: set[int],
 ) -> object:
     """Gives each array the shape that it has without microbatches."""
-    is_plain = all(stack.ndim == 1 for stack in stacks)
+    is_plain = all(x.ndim == 1 and jnp.issubdtype(x.dtype, jnp.inexact) for x in stacks)
     shapes = [x[0] for x in stacks] if is_plain else jax.eval_shape(whole)
     remaining = zip(stacks, shapes, strict=True)
 
@@ -188,17 +198,18 @@ def _joined_aux(
         if not _is_array(leaf):
             return leaf
         stack, like = next(remaining)
-        if stack.shape[1:] == like.shape and not _is_key(stack):
+        if stack.shape[1:] == like.shape and jnp.issubdtype(stack.dtype, jnp.inexact):
             return stack.mean(axis=0)
         for axis in range(like.ndim):
             shape = list(stack.shape[1:])
             shape[axis] *= len(stack)
-            if tuple(shape) == like.shape:
+            if tuple(shape) == like.shape and shape[axis] in lengths:
                 return jnp.moveaxis(_arrays.replicated(stack), 0, axis).reshape(shape)
         raise ValueError(
-            f"With microbatches, aux{keystr(path)} must be numbers to average, or have"
-            f" one axis of examples, got {like.dtype} of shape {like.shape}, which is"
-            f" {stack.shape[1:]} for a piece. Leave it out of aux."
+            f"With microbatches, aux{keystr(path)} must be floats to average, or have"
+            f" one axis of the batch's length, got {like.dtype} of shape {like.shape},"
+            f" which is {stack.shape[1:]} for a piece. Cast a count to float, stack"
+            " what is concatenated, or leave it out of aux."
         )
 
     return jax.tree.map_with_path(joined, first)

@@ -41,6 +41,9 @@ class Strict:
     def cut(self, words: np.ndarray) -> np.ndarray:
         return words
 
+    def cells(self, tables: np.ndarray) -> np.ndarray:
+        return tables
+
     def lists(
         self,
         words: np.ndarray,
@@ -92,6 +95,11 @@ class Padded:
 
     def allow_ragged(self) -> None:
         pass
+
+    def cells(self, tables: np.ndarray) -> np.ndarray:
+        """A table that is all nulls is one of empty bags."""
+        is_blank = tables.ndim == 3 and (tables == self.null).all()
+        return tables[..., None][..., :0] if is_blank else tables
 
     def _width(self, longest: int) -> int:
         if self.length is None or longest <= self.length:

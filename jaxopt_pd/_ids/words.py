@@ -95,7 +95,8 @@ class _Reader:
                 "values must be on the host, got a tracer. Call this outside jit."
             )
         if columns.is_table(kind):
-            return self.objects(list(map(columns.of_table, items))).swapaxes(1, 2)
+            cells = self.objects(list(map(columns.of_table, items))).swapaxes(1, 2)
+            return self.shaping.cells(cells)
         return self.objects(list(map(columns.reader(kind), items)))
 
     def lists(self, lists: Sequence[Sequence[object]]) -> np.ndarray:

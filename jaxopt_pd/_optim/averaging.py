@@ -81,6 +81,8 @@ def average_weights(
     ) -> tuple[optax.Updates, optax.OptState]:
         _checks.params(params, "average_weights")
         named, tree = jax.tree.flatten_with_path(updates, is_leaf=is_guarded)
+        for path, leaf in named:
+            check_gradient(path, leaf, None)
         own = matching.checked(state, jax.eval_shape(_init, params))
         columns = map(tree.flatten_up_to, (params, own.average, own.row_clock))
         results = [
@@ -189,6 +191,11 @@ def averaged(params: optax.Params, state: optax.OptState) -> Any:
     leaves = [w for _, w in named]
     for own in states:
         (clock,) = jax.tree.leaves(own.clock)
+        if clock.ndim > 1:
+            raise ValueError(
+                f"state must be that of one device, got a stack of {len(clock)}. Call"
+                " averaged under pmap or vmap, or on one replica."
+            )
         averages = jax.tree.leaves_with_path(own.average)
         for (path, x), at in zip(averages, jax.tree.leaves(own.row_clock), strict=True):
             i = places.pop(matching.name_of(path), None)

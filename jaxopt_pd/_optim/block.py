@@ -36,17 +36,28 @@ class Block(NamedTuple):
     def of(cls, merged: Merged) -> "Block":
         return cls(merged.ids >= 0, None if merged.is_whole else merged.ids)
 
+    def _ids_in(self, table: jax.Array) -> jax.Array | None:
+        """A whole block still needs ids, if only the table is split by rows."""
+        ours, theirs = (jax.typeof(x).sharding.spec[:1] for x in (self.touched, table))
+        if (
+            self.ids is not None
+            or any(ours)
+            or not any(theirs)
+            or not self.touched.ndim
+        ):
+            return self.ids
+        return jnp.where(self.touched, _arrays.positions(len(table)), -1)
+
     def gather(self, table: jax.Array) -> jax.Array:
         """The block's rows of `table`. Those that are not touched hold anything."""
-        return (
-            jnp.asarray(table) if self.ids is None else _kernels.take(table, self.ids)
-        )
+        ids = self._ids_in(table)
+        return jnp.asarray(table) if ids is None else _kernels.take(table, ids)
 
     def scatter(self, table: jax.Array, rows: jax.Array) -> jax.Array:
         """`table` with its touched rows replaced."""
-        if self.ids is None:
+        if (ids := self._ids_in(table)) is None:
             return _arrays.where_rows(self.touched, rows.astype(table.dtype), table)
-        return _kernels.put(table, self.ids, rows)
+        return _kernels.put(table, ids, rows)
 
 
 class BlockInfo(NamedTuple):

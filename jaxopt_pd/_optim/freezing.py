@@ -31,7 +31,7 @@ def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
     A frozen row counts as not listed, so no rule of ours, and nothing inside `sparse`,
     moves it or its state. In a dense gradient it becomes zeros, which a stock optimizer
     outside `sparse` may still decay. A show/click table goes by its `Impressions`: give
-    a frozen row the id -1 there, or it may earn a vector.
+    a frozen row the id -1 there, or it may earn a vector. `shrink` may still evict it.
 
     Args:
         masks: A tree like params, or a prefix of it, with None for a leaf that trains,
@@ -102,9 +102,8 @@ def _without(
         return gradient
     if is_guarded(gradient) and not isinstance(gradient, SparseRows):
         raise TypeError(
-            f"grads{keystr(path)} is per example, and noise would move its frozen rows."
-            " Chain freeze_rows after privatize, and read those rows through"
-            " lax.stop_gradient so that they take no part of the clip."
+            f"grads{keystr(path)} is {type(gradient)}. Noise moves frozen rows, so in a"
+            " private run chain freeze_rows after privatize."
         )
     if (shape := layout.shape_of(gradient).shape)[:1] != mask.shape:
         raise ValueError(

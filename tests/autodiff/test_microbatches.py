@@ -49,7 +49,7 @@ def test_aux_has_the_shapes_of_the_whole_batch(wrap):
         z, x = logits(params, ids), params["large"][ids[:, 1]]
         # A piece has 8 examples, and a row 8 numbers.
         aux = {"each": z, "mean": z.mean(), "columns": x.mean(0), "turned": x.T}
-        return loss(params, ids, y), aux | {"flat": ids.ravel(), "constant": 3}
+        return loss(params, ids, y), aux | {"ids": ids, "constant": 3}
 
     _, aux = wrap(jpd.grad(with_aux, True, microbatches=4))(PARAMS, IDS, Y)
     assert_close(aux, with_aux(PARAMS, IDS, Y)[1])
@@ -124,6 +124,18 @@ def test_bad_input():
     weighted = lambda p, ids, by_class: logits(p, ids).mean() * by_class[0]
     with pytest.warns(UserWarning, match="different lengths"):
         jpd.grad(weighted, microbatches=2)(PARAMS, IDS, np.ones(2))
-    pairs = lambda p, ids, y: (loss(p, ids, y), jnp.outer(y, y))
-    with pytest.raises(ValueError, match="one axis of examples"):
-        jpd.grad(pairs, True, microbatches=2)(PARAMS, IDS, Y)
+    for aux in (lambda y: jnp.outer(y, y), lambda y: jnp.tile(y, 2), jnp.argmax):
+        with_aux = lambda p, ids, y, aux=aux: (loss(p, ids, y), aux(y))
+        with pytest.raises(ValueError, match="floats to average, or have one axis"):
+            jpd.grad(with_aux, True, microbatches=2)(PARAMS, IDS, Y)
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_one_key_goes_to_each_piece_and_several_are_split(make):
+    noisy = lambda w, x, a, b: (
+        w * x.mean() * jax.random.normal(a) + jax.random.normal(b[0])
+    )
+    one, two = make(0), jax.random.split(make(1))
+    value, grads = jpd.value_and_grad(noisy, microbatches=2)(0.0, np.ones(8), one, two)
+    expected = jax.vmap(jax.random.normal)(two).mean(), jax.random.normal(one)
+    assert_close((value, grads), expected)

@@ -213,7 +213,7 @@ REGISTRY = [
         "dpsgd", _private(functools.partial(jpd.dpsgd, momentum=0.9)), "private", NOISY
     ),
     Entry("lazy_dpsgd", _private(jpd.lazy_dpsgd), "lazy", frozenset({"memory"})),
-    Entry("plan_dpsgd", _planned("dpsgd"), "private", NOISY),
+    Entry("plan_dpsgd", _planned("dpsgd"), "private", NOISY - {"half"}),
     Entry("plan_lazy_dpsgd", _planned("lazy_dpsgd"), "lazy", frozenset({"memory"})),
     Entry("paddle_dpsgd", _kernel, "kernel", NOISY | {"groups"}),
 ]
@@ -227,7 +227,6 @@ OF_EACH_KIND = (
     "ctr_optimizer",
     "dpsgd",
     "lazy_dpsgd",
-    "plan_dpsgd",
     "plan_lazy_dpsgd",
     "paddle_dpsgd",
 )

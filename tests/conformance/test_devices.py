@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_pd as jpd
 from jaxopt_pd._kernels import repeats
-from tests.conformance.registry import ROWS, batch, law, law_of_devices
+from tests.conformance.registry import REGISTRY, ROWS, batch, law, law_of_devices
 from tests.helpers import apply, assert_close, assert_identical, is_rows
 
 DEVICES = 4
@@ -117,7 +117,8 @@ def test_it_lowers_for_gpu_and_tpu(entry):
     exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(*leaves)
     text = exported.mlir_module()
     assert "callback" not in text
-    assert "stablehlo.while" not in text
+    if "plan" not in entry.name:  # The rounds of ChaCha20 are a loop.
+        assert "stablehlo.while" not in text
     # JAX's own generator counts with 64-bit iotas, and attributes are 64-bit too.
     computed = [line for line in text.splitlines() if re.search(r"[<x](f|i)64>", line)]
     assert not [
@@ -136,3 +137,15 @@ def test_a_step_with_the_merge_of_accelerators(entry, monkeypatch):
     monkeypatch.setattr(repeats, "_first_positions", by_sorting)
     assert_close(entry.train(entry.factory(0.02)), expected)
     assert sorted_lengths or entry.kind == "kernel"
+
+
+@pytest.mark.parametrize(
+    "name", ["sparse_adam", "row_rule", "average_weights", "ctr_optimizer"]
+)
+def test_a_split_table_that_is_smaller_than_the_batch(name):
+    (entry,) = (entry for entry in REGISTRY if entry.name == name)
+    tx, small, (ids, y) = entry.make(), entry.params(40), batch(0)
+    expected = entry.train(tx, [(ids // 50, y)], small)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        small, *data = jax.device_put((small, ids // 50, y), P("d"))
+        assert_close(entry.train(tx, [data], small), expected)

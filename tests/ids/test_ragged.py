@@ -90,6 +90,10 @@ def test_a_table_of_list_columns(frame):
     expected = np.stack([one_by_one(hashed, x, 4) for x in columns.values()], 1)
     np.testing.assert_array_equal(hashed(frame(columns), length=4), expected)
     np.testing.assert_array_equal(hashed(frame(columns)), expected[..., :3])
+    blank = frame({"a": [None] * 3, "b": [None] * 3})
+    np.testing.assert_array_equal(
+        hashed(blank, length=4), np.full((3, 2, 4), -1), strict=False
+    )
 
 
 @pytest.mark.parametrize("hold", [list, pa.array, pl.Series])

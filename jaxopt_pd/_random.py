@@ -25,9 +25,9 @@ from jaxopt_pd import _arrays, _chacha
 
 _SECRET_WORDS = 8
 _DRAWS_A_BLOCK = 8
-# A leaf up to this size draws from ChaCha20 in runs of one length, so that all such
+# A leaf up to this size draws from ChaCha20 in runs of two lengths, so that all such
 # leaves share their compiled code. A larger one draws by row, as it may be sharded.
-_SMALL, _RUN = 2**20, 1024
+_SMALL, _SHORT_RUN, _RUN = 2**20, 64, 2048
 _ROTATIONS = (17, 29, 16, 24), (13, 15, 26, 6)
 
 
@@ -244,33 +244,53 @@ def normal(key: jax.Array, like: ArrayLike, ids: jax.Array | None = None) -> jax
     shape, sharding = jnp.shape(like), _arrays.explicit_sharding(like)
     sharding = sharding or (None if ids is None else _arrays.explicit_sharding(ids))
     if ids is None and math.prod(shape) <= _SMALL:
-        count = -(-math.prod(shape) // (_RUN * _DRAWS_A_BLOCK))
-        draws = _blocks(key, count, lax.iota(np.uint32, _RUN), dtype, in_turn=True)
-        draws = draws.ravel()[: math.prod(shape)].reshape(shape)
+        draws = _in_runs(key, math.prod(shape), dtype).reshape(shape)
         return draws if sharding is None else jax.sharding.reshard(draws, sharding)
     if ids is None:
         by_row = sharding and sharding.update(spec=jax.P(sharding.spec[0]))
         ids = lax.broadcasted_iota(np.uint32, shape[:1], 0, out_sharding=by_row)
-    width = math.prod(shape[ids.ndim :])
-    count = -(-width // _DRAWS_A_BLOCK)
-    in_turn = (
-        ids.size * width > _SMALL
-    )  # A block takes four times the room of its draws.
-    draws = _blocks(key, count, ids.astype(np.uint32), dtype, in_turn=in_turn)
-    draws = lax.collapse(jnp.moveaxis(draws, 0, -2), ids.ndim)[..., :width]
+    draws = _by_row(key, ids.astype(np.uint32), math.prod(shape[ids.ndim :]), dtype)
     return jnp.reshape(draws, shape, out_sharding=sharding)
 
 
-def _blocks(
-    key: jax.Array, count: int, rows: jax.Array, dtype: np.dtype, *, in_turn: bool
-) -> jax.Array:
-    """Normal draws of shape `(count, *rows.shape, 8)`."""
+def _draws(key: jax.Array, a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The eight of each block, on a first axis. Fused with the stack they are slow."""
+    words = block(key, a, b)
+    pairs = jnp.stack(words[::2]), jnp.stack(words[1::2])
+    return lax.map(lambda pair: normal_of(*pair, dtype), pairs)
 
-    def draw(counter: jax.Array) -> jax.Array:
-        leading = jnp.expand_dims(rows, range(counter.ndim))
-        words = block(key, _arrays.over_rows(counter, leading), leading)
-        high, low = (jnp.stack(words[i::2], -1) for i in (0, 1))
-        return normal_of(high, low, dtype)
 
-    counters = lax.iota(np.uint32, count)
-    return lax.map(draw, counters) if in_turn else draw(counters)
+def _in_runs(key: jax.Array, size: int, dtype: np.dtype) -> jax.Array:
+    length = _SHORT_RUN if size <= _SHORT_RUN * _DRAWS_A_BLOCK else _RUN
+    runs = lax.iota(np.uint32, -(-size // (length * _DRAWS_A_BLOCK)))
+    draws = lax.map(
+        lambda run: _draws(key, run, lax.iota(np.uint32, length), dtype), runs
+    )
+    return draws.ravel()[:size]
+
+
+def _by_row(key: jax.Array, rows: jax.Array, width: int, dtype: np.dtype) -> jax.Array:
+    """Of shape `(*rows.shape, width)`."""
+    counters = lax.iota(np.uint32, -(-width // _DRAWS_A_BLOCK))
+
+    def arranged(draws: jax.Array) -> jax.Array:
+        return jnp.moveaxis(lax.collapse(draws, 0, 2)[:width], 0, -1)
+
+    def at_once(rows: jax.Array) -> jax.Array:
+        draws = _draws(key, _arrays.over_rows(counters, rows[None]), rows[None], dtype)
+        return arranged(draws.swapaxes(0, 1))
+
+    def by_counter(rows: jax.Array) -> jax.Array:  # A block takes much room.
+        return arranged(lax.map(lambda a: _draws(key, a, rows, dtype), counters))
+
+    def in_the_cache(rows: jax.Array) -> jax.Array:
+        length = max(2 * _RUN // len(counters), 1)
+        runs = jnp.pad(rows.ravel(), (0, -rows.size % length)).reshape(-1, length)
+        draws = lax.map(at_once, runs).reshape(-1, width)
+        return draws[: rows.size].reshape(*rows.shape, width)
+
+    if rows.size * width <= _SMALL:
+        return at_once(rows)
+    if jax.device_count() > 1:  # A loop over the rows would gather them.
+        return by_counter(rows)
+    return lax.platform_dependent(rows, cpu=in_the_cache, default=by_counter)

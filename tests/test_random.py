@@ -113,11 +113,13 @@ def test_a_secret_key_is_256_bits_from_the_system(monkeypatch):
 
 @pytest.mark.runs_long
 @pytest.mark.parametrize("axis_type", list(jax.sharding.AxisType)[:2], ids=str)
-def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type):
+def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type, monkeypatch):
     key = _random.derive(SECRET, _random.Stream.NOISE)
     table, key = np.zeros((2**15, 40), "f4"), np.asarray(key)
     noised = jax.jit(lambda table: table + _random.normal(key, table))
-    expected = noised(table)
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "device_count", lambda: 1)
+        expected = jax.jit(lambda x: _random.normal.__wrapped__(key, x))(table)
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (axis_type,))):
         split = jax.device_put(table, jax.P("d"))
         assert "32768" not in noised.lower(split).compile().as_text().replace(

@@ -86,8 +86,8 @@ def average_weights(
         own = matching.checked(state, jax.eval_shape(_init, params))
         columns = map(tree.flatten_up_to, (params, own.average, own.row_clock))
         results = [
-            _catch_up(*item, jnp.asarray(w), _Leaf(*stored), own.clock)
-            for item, w, *stored in zip(named, *columns, strict=True)
+            _catch_up(path, x, jnp.asarray(w), _Leaf(*stored), own.clock)
+            for (path, x), w, *stored in zip(named, *columns, strict=True)
         ]
         new = AverageState(
             jnp.asarray(optax.safe_increment(own.count)),

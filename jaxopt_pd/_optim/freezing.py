@@ -74,7 +74,9 @@ def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
                 leaves[i] = _without(named[i][0], leaves[i], mask, indexes)
         return tree.unflatten(leaves), state
 
-    return optax.GradientTransformationExtraArgs(lambda _: FreezeRowsState(), update)
+    return optax.GradientTransformationExtraArgs(
+        lambda params: FreezeRowsState(), update
+    )
 
 
 def _is_list_of_flags(node: object) -> bool:

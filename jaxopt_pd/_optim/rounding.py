@@ -47,7 +47,8 @@ def round_stochastically(key: chex.PRNGKey) -> optax.GradientTransformationExtra
     """
     _random.check_key(key)
 
-    def init(_: optax.Params) -> RoundingState:
+    def init(params: optax.Params) -> RoundingState:
+        del params
         return RoundingState(_random.key_data(key), jnp.zeros((), jnp.int32))
 
     def update(

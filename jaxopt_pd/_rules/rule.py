@@ -1,7 +1,7 @@
 """From a formula on a block of rows to an optax transformation."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +47,7 @@ def build_rule(
     name: str,
     step: Callable[..., Outcome],
     state_type: Callable[..., optax.OptState],
-    initial: dict[str, object],
+    initial: Mapping[str, object],
     learning_rate: optax.ScalarOrSchedule,
     *,
     weight_decay: Decay = NO_DECAY,

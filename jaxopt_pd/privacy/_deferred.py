@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
 from jaxopt_pd._optim import resetting
 from jaxopt_pd._rows.guard import Advising
+from jaxopt_pd.privacy import _row_noise
 
 # One float32 normal takes few enough values that a row noised by a single draw could be
 # told from one noised by several, which would show that it was never read.
@@ -113,7 +114,7 @@ def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
     """Rows with the noise that they are owed. Within a step, an id has one value."""
     table = jax.tree.map(lambda x: _arrays.on_mesh_of(unpaid, x), table)
     rows = _kernels.take(unpaid, ids)
-    noise = _random.normal(_key(table, _random.Stream.READ), rows, ids)
+    noise = _row_noise.of_rows(_key(table, _random.Stream.READ), rows, ids)
     return rows + _xla.compute_once(
         _owed(table, _kernels.take(table.paid, ids), noise), rows
     )

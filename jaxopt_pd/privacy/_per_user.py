@@ -56,7 +56,7 @@ def per_user_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..
                 f"fun must return the scalar loss of one example, got {losses} for a"
                 " user. Return anything else under has_aux=True."
             )
-        total = jnp.where(is_real, _arrays.widen(losses), 0).sum()
+        total = jnp.where(is_real, _arrays.widen(jnp.asarray(losses)), 0).sum()
         mean = total / jnp.maximum(is_real.sum(), 1)
         return (mean, aux) if has_aux else mean
 

@@ -132,7 +132,7 @@ class Plan:
         return self._spend(progress.least_multiplier, progress.count)
 
     def _sampler(
-        self, key: object, start: object, multiple_of: int
+        self, key: Any, start: object, multiple_of: int
     ) -> tuple[_sampling.Sampler, range]:
         """And the steps that are left."""
         if not jax.tree_util.all_leaves([key]):

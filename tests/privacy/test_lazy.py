@@ -9,7 +9,8 @@ import pytest
 from scipy import stats
 
 import jaxopt_pd as jpd
-from jaxopt_pd.privacy import defer, release
+from jaxopt_pd import _random
+from jaxopt_pd.privacy import _row_noise, defer, release
 from tests.helpers import apply, assert_close, assert_identical, jit_apply, temp_bytes
 
 KEY = jax.random.key(0)
@@ -266,3 +267,12 @@ def test_noise_too_small_to_hide_the_rounding_warns():
 def test_a_table_grown_past_its_debts_is_refused():
     with pytest.raises(ValueError, match="9 rows, but debts of noise for 5"):
         release(defer(jnp.zeros(5), True, KEY)._replace(unpaid=jnp.zeros(9)))
+
+
+def test_repeats_draw_once_from_a_secret_key_and_get_their_rows_noise():
+    key = _random.derive(np.arange(8, dtype="u4"), _random.Stream.READ)
+    ids, rows = np.random.default_rng(0).integers(0, 900, (600, 4)), jnp.zeros((4, 11))
+    each = jax.jit(jax.vmap(lambda ids: _row_noise.of_rows(key, rows, ids)))(ids)
+    assert_close(
+        each, _random.normal(key, np.zeros((900, 11), "f4"), jnp.arange(900))[ids]
+    )

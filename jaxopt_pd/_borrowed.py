@@ -114,6 +114,10 @@ def is_in_a_users_map() -> bool:
     return any(frame.f_code in _MAPS for frame in inside[-1:])
 
 
+def is_in_a_sum_over_devices() -> bool:
+    return is_running(lax.psum, lax.pmean, lax.psum_scatter)
+
+
 def is_in_a_branch() -> bool:
     return is_running(lax.cond, lax.switch)
 

@@ -17,12 +17,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from numpy.polynomial import Chebyshev, Polynomial
 
 from jaxopt_pd import _arrays, _chacha
 
+_NOT_TRACED = get_opaque_trace_state()
 _SECRET_WORDS = 8
 _DRAWS_A_BLOCK = 8
 # A leaf up to this size draws from ChaCha20 in runs of two lengths, so that all such
@@ -79,6 +81,11 @@ def secret_key() -> jax.Array:
     Returns:
         Eight uint32 words. Whoever has them can take the noise away.
     """
+    if get_opaque_trace_state() != _NOT_TRACED:
+        raise RuntimeError(
+            "secret_key was called under jit, vmap or another transformation, where"
+            " every call would give the same key. Call it outside, and pass the key in."
+        )
     return jnp.array(np.frombuffer(secrets.token_bytes(4 * _SECRET_WORDS), np.uint32))
 
 

@@ -80,7 +80,7 @@ class Guarded(metaclass=Advising):
             key, values = jax.tree_util.GetAttrKey, vars(node) | node._children()
             values["_tripwire"] = wire
             children = [(key(name), values[name]) for name in fields]
-            return children, tuple(getattr(node, name) for name in static)
+            return children, tuple(values[name] for name in static)
 
         def unflatten(
             constants: tuple[Hashable, ...], children: Iterable[object]

@@ -169,6 +169,11 @@ class SparseRows(
         return with_parts(self, [entries.no_rows(self.shape, self.dtype)])
 
     def _children(self) -> dict[str, object]:
+        if _borrowed.is_in_a_sum_over_devices():
+            raise TypeError(
+                "lax.psum and lax.pmean would add up the ids of a SparseRows. Use"
+                " jaxopt_pd.pmean or, in a private run, the optimizer's axis_name=."
+            )
         token, stored = self._loss_token, stored_parts(self)
         if not isinstance(stored[0].ids, jax.Array):
             return {"_parts": stored, "_loss_token": token}

@@ -28,9 +28,38 @@ class PlannedState(NamedTuple):
 class Served:
     """What a plan has given out in this process, by which it knows a misuse of it."""
 
-    is_padded: bool = False
-    flat_lengths: set[int] = dataclasses.field(default_factory=set)  # of users' batches
+    lengths: set[int] = dataclasses.field(default_factory=set)  # of its batches
+    examples_a_user: set[int] = dataclasses.field(default_factory=set)
     selections: set[int] = dataclasses.field(default_factory=set)
+
+    def check(self, total: ClippedSum) -> None:
+        """Warns of gradients that cannot be those of a batch as it was given."""
+        origin, units = total.origin, total.tally.units
+        if not self.lengths:
+            return
+        if self.examples_a_user and origin.examples_a_user not in self.examples_a_user:
+            _checks.warn(
+                "The plan's batches are of users, and grads are not those of"
+                " per_user_grad on all of each user's examples. Unless a user is"
+                " clipped once, no user is protected. Split a batch along its users"
+                " alone."
+            )
+        elif units not in self.lengths and (
+            units > max(self.lengths)
+            or any(units and not units % n for n in self.lengths)
+        ):
+            _checks.warn(
+                f"grads are those of {units} units, and the plan's batches have"
+                f" {sorted(self.lengths)}. A unit that is clipped twice, as with a line"
+                " for each negative or each task, voids the guarantee. Do that work"
+                " inside the loss of one example."
+            )
+        elif not origin.is_masked:
+            _checks.warn(
+                "grads have had no mask, and the plan's batches are padded: padding"
+                " would count as example 0 many times, which voids the guarantee. Give"
+                " the batch's mask to per_example_grad, or to update."
+            )
 
 
 class Progress(NamedTuple):
@@ -61,22 +90,11 @@ class Budget:
                 " several with privacy.epsilon."
             )
 
-    def check(self, state: Any, total: ClippedSum, units: int | None) -> None:
+    def check(self, state: Any, total: ClippedSum) -> None:
         self._check_name(state)
         if not _checks.is_traced(state.count):
             self._warn_if_over(int(state.count) + 1)
-        if self.served.is_padded and not total.is_masked:
-            _checks.warn(
-                "grads have had no mask, and the plan's batches are padded: padding"
-                " would count as example 0 many times, which voids the guarantee. Give"
-                " the batch's mask to per_example_grad, or to update."
-            )
-        if units in self.served.flat_lengths:
-            _checks.warn(
-                f"grads are those of {units} units, as many as a batch of users has"
-                " examples. If each example is clipped alone, no user is protected."
-                " Give the batch to per_user_grad as it is."
-            )
+        self.served.check(total)
 
     def _warn_if_over(self, count: int) -> None:
         if count > self.steps:

@@ -11,7 +11,7 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks, _xla
+from jaxopt_pd import _arrays, _borrowed, _checks, _xla
 from jaxopt_pd._rows import collectives, entries, sparse_rows
 from jaxopt_pd._rows.guard import Guarded, is_guarded
 from jaxopt_pd._rows.parts import Set
@@ -19,13 +19,21 @@ from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._types import TreeDef
 from jaxopt_pd.privacy import _norms
 from jaxopt_pd.privacy._deferred import Due
-from jaxopt_pd.privacy._forms import ExampleArray, ExampleRows
+from jaxopt_pd.privacy._forms import UNKNOWN, ExampleArray, ExampleRows, Origin
+
+
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """It takes no part in comparing trees, so that sums can be carried in a loop."""
+
+    units: int = dataclasses.field(compare=False)  # with padding
+    is_over_devices: bool = dataclasses.field(default=False, compare=False)
 
 
 @dataclasses.dataclass(repr=False, eq=False)
 class ClippedSum(
     Guarded,
-    static=("tree", "l2_norm_clip", "is_masked"),
+    static=("tree", "l2_norm_clip", "origin", "tally"),
     advice="add pieces with +, and give their sum to jaxopt_pd.privatize, dpsgd or"
     " lazy_dpsgd, which add the noise",
 ):
@@ -36,7 +44,12 @@ class ClippedSum(
     due: list[Due | None]
     tree: TreeDef
     l2_norm_clip: float | None
-    is_masked: bool
+    origin: Origin
+    tally: Tally
+
+    def _children(self) -> dict[str, object]:
+        is_summed = _borrowed.is_in_a_sum_over_devices()
+        return {"tally": Tally(self.tally.units, True)} if is_summed else {}
 
     def __add__(self, other: object) -> "ClippedSum":
         if isinstance(other, int) and other == 0:  # how the built-in sum starts
@@ -49,10 +62,10 @@ class ClippedSum(
         draws = jax.tree.map(jnp.minimum, self.draws, other.draws)
         due = jax.tree.map(lambda *xs: jnp.concatenate(xs), self.due, other.due)
         sums = [a + b for a, b in zip(self.sums, other.sums, strict=True)]
-        is_masked = self.is_masked and other.is_masked
-        return dataclasses.replace(
-            self, sums=sums, draws=draws, due=due, is_masked=is_masked
-        )
+        origin = Origin.of_all([self.origin, other.origin])
+        is_over_devices = self.tally.is_over_devices or other.tally.is_over_devices
+        tally = Tally(self.tally.units + other.tally.units, is_over_devices)
+        return ClippedSum(sums, draws, due, self.tree, self.l2_norm_clip, origin, tally)
 
     __radd__ = __add__
 
@@ -67,7 +80,7 @@ class ClippedSum(
         self, mask: ArrayLike | None, split_axes: frozenset[Hashable]
     ) -> None:
         """Refuses what an update asks for, but only the clip could have done."""
-        if mask is not None and not self.is_masked:
+        if mask is not None and not self.origin.is_masked:
             raise ValueError(
                 "mask came too late: padding is already in the clipped sum. Give each"
                 " piece's mask to per_example_grad or to privacy.clipped_sum."
@@ -79,10 +92,16 @@ class ClippedSum(
             )
 
     def psum(self, axis_name: Hashable) -> "ClippedSum":
+        if self.tally.is_over_devices:
+            raise ValueError(
+                f"grads were summed over devices, and axis_name={axis_name!r} would"
+                " count each example again for every device. Leave out lax.psum."
+            )
+        tally = Tally(self.tally.units * lax.axis_size(axis_name), True)
         sums = [collectives.psum(x, axis_name) for x in self.sums]
         draws = lax.pmin(self.draws, axis_name)
         due = jax.tree.map(lambda x: collectives.all_gather(x, axis_name), self.due)
-        return dataclasses.replace(self, sums=sums, draws=draws, due=due)
+        return dataclasses.replace(self, sums=sums, draws=draws, due=due, tally=tally)
 
 
 def clipped_sum(
@@ -132,7 +151,7 @@ def clip_and_sum(
 ) -> ClippedSum:
     """Along `split_axes`, each device holds a part of every example's gradient."""
     leaves, tree = jax.tree.flatten(grads, is_leaf=is_form)
-    is_masked = mask is not None or all(getattr(x, "is_masked", False) for x in leaves)
+    origins = [getattr(x, "origin", UNKNOWN) for x in leaves]
     leaves = [_per_example(leaf) for leaf in leaves]
     shapes = [leaf.shape for leaf in leaves]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
@@ -165,7 +184,9 @@ def clip_and_sum(
     draws = [_oldest_draw(leaf, _xla.token_of(root)) for leaf in leaves]
     due = [leaf.due if isinstance(leaf, ExampleRows) else None for leaf in leaves]
     due = jax.tree.map(lambda x: _arrays.replicated(lax.collapse(x, 0, 2)), due)
-    return ClippedSum(sums, draws, due, tree, None, is_masked)
+    origin = Origin.of_all(origins)
+    origin = origin._replace(is_masked=origin.is_masked or mask is not None)
+    return ClippedSum(sums, draws, due, tree, None, origin, Tally(len(root)))
 
 
 def checked_mask(mask: ArrayLike, examples: int) -> jax.Array:

@@ -79,6 +79,11 @@ def checked(table: DeferredTable) -> DeferredTable:
             "A deferred table was scaled or cast, which spoils its count of noise."
             " Only the updates of lazy_dpsgd may change it; call privacy.release first."
         )
+    if jnp.ndim(table.variance) > 1:
+        raise ValueError(
+            f"A deferred table must be that of one device, got a stack of"
+            f" {len(table.variance)}. Take one replica, or make the call under pmap."
+        )
     if len(table.paid) != len(table.unpaid):
         raise ValueError(
             f"A deferred table has {len(table.unpaid)} rows, but debts of noise for"

@@ -27,7 +27,7 @@ class Endless:
     def init(self, key: jax.Array) -> PrivateState:
         return PrivateState(key, jnp.zeros((), jnp.int32))
 
-    def check(self, state: Any, total: object, units: int | None) -> None:
+    def check(self, state: Any, total: object) -> None:
         if isinstance(state, PlannedState):
             raise ValueError(
                 "state is that of a plan's optimizer, got an optimizer that would not"

@@ -1,7 +1,8 @@
 """Small exact forms of per-example gradients. Every array leads with the examples."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,8 +21,23 @@ _ADVICE = (
 )
 
 
+class Origin(NamedTuple):
+    """How the gradients were taken."""
+
+    is_masked: bool = False
+    examples_a_user: int = 0  # 0 if the unit is the example
+
+    @classmethod
+    def of_all(cls, origins: Iterable["Origin"]) -> "Origin":
+        masked, examples = zip(*origins, strict=True)
+        return cls(all(masked), min(examples))
+
+
+UNKNOWN = Origin()
+
+
 @dataclasses.dataclass(repr=False, eq=False)
-class ExampleRows(Guarded, static=("num_rows", "is_masked"), advice=_ADVICE):
+class ExampleRows(Guarded, static=("num_rows", "origin"), advice=_ADVICE):
     """Example `b` adds `values[b, k]` to row `ids[b, k]`.
 
     For a deferred table, the entries list every row that was read, and `draws` has the
@@ -33,7 +49,7 @@ class ExampleRows(Guarded, static=("num_rows", "is_masked"), advice=_ADVICE):
     num_rows: int
     draws: jax.Array | None = None
     due: Due | None = None
-    is_masked: bool = False
+    origin: Origin = UNKNOWN
 
     @property
     def _stack(self) -> SparseRows:
@@ -57,12 +73,12 @@ class ExampleRows(Guarded, static=("num_rows", "is_masked"), advice=_ADVICE):
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class ExampleFactors(Guarded, static=("is_masked",), advice=_ADVICE):
+class ExampleFactors(Guarded, static=("origin",), advice=_ADVICE):
     """The gradient of example `b` is `left[b].T @ right[b]`."""
 
     left: jax.Array
     right: jax.Array
-    is_masked: bool = False
+    origin: Origin = UNKNOWN
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,7 +98,7 @@ _MOVES = (
 class _Seal:
     """The static part of an `ExampleArray`, and what it held when it was flattened."""
 
-    is_masked: bool
+    origin: Origin
     is_intact: bool
     held: tuple[int, object, object] | None = dataclasses.field(compare=False)
 
@@ -97,14 +113,14 @@ class ExampleArray:
     """
 
     array: jax.Array
-    is_masked: bool = False
+    origin: Origin = UNKNOWN
     is_intact: bool = True
 
     def tree_flatten(self) -> tuple[tuple[jax.Array], _Seal]:
         held = None
         if isinstance(self.array, jax.Array):
             held = id(self.array), self.array.shape, get_opaque_trace_state()
-        return (self.array,), _Seal(self.is_masked, self.is_intact, held)
+        return (self.array,), _Seal(self.origin, self.is_intact, held)
 
     @classmethod
     def tree_unflatten(cls, seal: _Seal, leaves: tuple[Any]) -> object:
@@ -116,7 +132,7 @@ class ExampleArray:
                 if not isinstance(array, jax.Array) or array.shape != shape:
                     return array  # such as a mean or a norm
                 is_intact &= _borrowed.is_running(*_MOVES)
-        return cls(array, seal.is_masked, is_intact)
+        return cls(array, seal.origin, is_intact)
 
     def intact_array(self) -> jax.Array:
         if not self.is_intact:

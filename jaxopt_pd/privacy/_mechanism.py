@@ -39,16 +39,6 @@ class Clip:
         """The `shard_map` axes along which each device holds a part of `params`."""
         return _arrays.axes_of(params) - self.batch_axes
 
-    def count_units(self, grads: optax.Updates) -> int | None:
-        """On all devices, with padding. A clipped sum no longer tells."""
-        first = jax.tree.leaves(grads, is_leaf=_clipping.is_form)[0]
-        if isinstance(first, ClippedSum):
-            return None
-        devices = 1 if self.axis_name is None else jax.lax.axis_size(self.axis_name)
-        return (
-            devices * np.shape(first.ids if isinstance(first, SparseRows) else first)[0]
-        )
-
     def sum(
         self, grads: optax.Updates, params: optax.Params | None, mask: ArrayLike | None
     ) -> tuple[ClippedSum, list[Any]]:
@@ -125,7 +115,7 @@ class Counter(Protocol):
 
     def init(self, key: jax.Array) -> Any: ...
 
-    def check(self, state: Any, total: ClippedSum, units: int | None) -> None: ...
+    def check(self, state: Any, total: ClippedSum) -> None: ...
 
     def goes_on(self, state: Any) -> jax.Array | None:
         """None if the run has no end."""
@@ -160,7 +150,7 @@ class Mechanism:
         mask: ArrayLike | None,
     ) -> tuple[ClippedSum, list[Any]]:
         total, leaves = self.clip.sum(grads, params, mask)
-        self.counter.check(state, total, self.clip.count_units(grads))
+        self.counter.check(state, total)
         if _random.is_secret(self.key) and not _random.is_secret(state.key):
             _checks.warn(
                 "state holds a JAX key, so its noise is from Threefry, and not from the"

@@ -20,7 +20,7 @@ from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd._rows import entries
 from jaxopt_pd._rows.parts import Add, Bags
 from jaxopt_pd.privacy import _clipping, _deferred
-from jaxopt_pd.privacy._forms import ExampleArray, ExampleFactors, ExampleRows
+from jaxopt_pd.privacy._forms import ExampleArray, ExampleFactors, ExampleRows, Origin
 
 
 def per_example_grad(
@@ -53,12 +53,17 @@ def per_example_grad(
         >>> jpd.per_example_grad(loss)(table, ids, mask=None).values.shape
         (3, 2, 4)
     """
+    return per_unit_grad(fun, has_aux, 0)
 
+
+def per_unit_grad(
+    fun: Callable[..., object], has_aux: bool, examples_a_user: int
+) -> Callable[..., Any]:
     def wrapped(
         params: optax.Params, /, *args: object, mask: ArrayLike | None, **kwargs: object
     ) -> object:
         examples = _count_examples((args, kwargs), mask)
-        is_masked = mask is not None
+        origin = Origin(mask is not None, examples_a_user)
         named, tree = jax.tree.flatten_with_path(params, is_leaf=_deferred.is_deferred)
         deferred = {
             i: _deferred.checked(leaf)
@@ -98,12 +103,12 @@ def per_example_grad(
                     if i in deferred:  # No row is written before the loss has read it.
                         draws = _xla.depend_on(token, deferred[i].draws)
                         due = _due(found[i], deferred[i], parts)
-                    found[i] = ExampleRows(parts, len(leaves[i]), draws, due, is_masked)
+                    found[i] = ExampleRows(parts, len(leaves[i]), draws, due, origin)
                 elif form is ExampleFactors:
                     left, right = map(real, _factors(found[i], leaves[i].shape))
-                    found[i] = ExampleFactors(left, right, is_masked)
+                    found[i] = ExampleFactors(left, right, origin)
                 else:
-                    found[i] = ExampleArray(real(found[i]), is_masked)
+                    found[i] = ExampleArray(real(found[i]), origin)
             return found, aux
 
         grads, aux = jax.vmap(one)(

@@ -10,7 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays
-from jaxopt_pd.privacy._per_example import per_example_grad
+from jaxopt_pd.privacy._per_example import per_unit_grad
 
 
 def per_user_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
@@ -78,7 +78,7 @@ def per_user_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..
                 f"mask must be None or one boolean per user and example, shape {shape},"
                 f" got {is_real.dtype} of shape {is_real.shape}."
             )
-        return per_example_grad(of_user, has_aux)(
+        return per_unit_grad(of_user, has_aux, shape[1])(
             params,
             (args, kwargs),
             is_real,

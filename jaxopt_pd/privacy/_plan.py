@@ -37,6 +37,16 @@ class Plan:
     noise_multiplier: float
     accountant: _accounting.Accountant = "pld"
     selection: float = 0.0
+    _calibrated: tuple[object, ...] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+
+    def __post_init__(self) -> None:
+        if self._calibrated not in (None, dataclasses.astuple(self)[:-1]):
+            _checks.warn(
+                "This plan was changed after its noise was found, so it may spend more"
+                " than its epsilon. Call privacy.plan with the new settings."
+            )
 
     @property
     def sampling_rate(self) -> float:
@@ -149,7 +159,7 @@ class Plan:
             self.expected_batch_size,
             _checks.integer("multiple_of", multiple_of, 1),
         )
-        self._budget.served.is_padded = True
+        self._budget.served.lengths.update(sampler.lengths[:-1])
         return sampler, range(
             _checks.integer("start", start, 0, self.steps), self.steps
         )
@@ -232,8 +242,7 @@ class Plan:
                 " of users."
             )
         sampler, steps = self._sampler(key, start, multiple_of)
-        flat_lengths = {most * length for length in sampler.lengths}
-        self._budget.served.flat_lengths |= flat_lengths - set(sampler.lengths)
+        self._budget.served.examples_a_user.add(most)
         batches = map(functools.partial(sampler.users, groups, most), steps)
         return _sampling.with_data(batches, data, len(groups.examples))
 
@@ -297,6 +306,10 @@ class Plan:
                 " It covers one choice, so publishing both voids its guarantee. Pack"
                 " all fields together."
             )
+        # The same draws at two scales would show the true counts.
+        key = _random.for_leaf(
+            key, _random.Stream.SELECTION, f"{self._budget.name},{most}"
+        )
         delta = self.delta * _THRESHOLD_SHARE
         return _selection.select(
             key, lines, most, self.selection_multiplier, delta, min_count
@@ -347,4 +360,5 @@ def plan(
     settings = num_examples, expected_batch_size, steps, epsilon, delta
     draft = Plan(*settings, math.inf, accountant, selection)
     noise = _accounting.calibrate(epsilon, lambda noise: draft._spend(noise, steps))
-    return dataclasses.replace(draft, noise_multiplier=noise)
+    found = *settings, noise, accountant, selection
+    return Plan(*found, found)

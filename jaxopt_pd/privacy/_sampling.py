@@ -65,9 +65,9 @@ class Users(NamedTuple):
                 "users must name the user of each of fewer than 2**31 examples, got"
                 f" shape {held.shape}. Pass one column."
             )
-        if len(missing := np.flatnonzero(held == words.MISSING)):
+        if len(missing := np.flatnonzero((held == words.MISSING) | (~held == 0))):
             raise ValueError(
-                f"users must name the user of every example, got none for example"
+                f"users must name the user of every example, got none or -1 for example"
                 f" {missing[0]}. Leave such examples out."
             )
         examples = np.argsort(held, kind="stable").astype(np.int32)

@@ -35,7 +35,6 @@ def _normal(key: jax.Array, ids: np.ndarray) -> np.ndarray:
     """A float64 draw for each id, whatever other ids there are."""
     from scipy import special
 
-    key = _random.derive(key, _random.Stream.SELECTION)
     high, low = np.asarray(_random.two_words(key, *pack_ids(ids).T))
     size = -special.ndtri(((high >> 1) * 2.0**32 + low + 0.5) * 2.0**-64)
     return np.where(high & 1, size, -size)
@@ -61,8 +60,8 @@ def select(
     if not is_kept.any():
         _checks.warn(
             f"No id has a noisy count above {max(least, min_count):.0f}, so the"
-            " vocabulary is empty. Raise the plan's selection, or lower min_count or"
-            " max_ids."
+            " vocabulary is empty. A larger selection or a smaller max_ids lowers the"
+            " threshold, but each further choice on this data spends its own budget."
         )
         return Vocabulary.empty(1), jnp.zeros(1, jnp.float32)
     _, vocabulary = Vocabulary.empty(int(is_kept.sum())).assign(pack_ids(ids[is_kept]))

@@ -234,3 +234,54 @@ def test_a_schedule_of_noise_is_rounded_on_the_safe_side():
     with pytest.raises(ValueError, match=r"one length, got the lengths \[2, 3\]"):
         jpd.privacy.epsilon([1, 2], steps=[1, 2, 3], **run)
     assert jpd.privacy.epsilon([1, 0], steps=1, **run) == np.inf
+
+
+def test_an_example_that_is_clipped_twice_warns():
+    plan = dataclasses.replace(PLAN)
+    tx, (index, mask) = make("dpsgd", plan), next(plan.batches(KEY))
+    params, state = start("dpsgd", tx)
+    grad = lambda n: jpd.per_example_grad(loss)(
+        params, index.repeat(n) % 9, mask=mask.repeat(n)
+    )
+    once = jpd.privacy.clipped_sum(grad(1), 1.0)
+    tx.update(once, state, params)
+    for grads in (grad(5), once + once):
+        with pytest.warns(UserWarning, match="clipped twice"):
+            tx.update(grads, state, params)
+
+
+@pytest.mark.parametrize("has_table", [False, True])
+def test_a_clipped_sum_is_not_summed_over_devices_by_hand(has_table):
+    w, axis = jnp.ones(9), None if has_table else "d"
+    tx = PLAN.dpsgd(0.1, 1.0, KEY, axis_name=axis)
+    grad = jpd.per_example_grad(lambda w, i: w[i] if has_table else (w * i).sum())
+
+    def step(ids):
+        total = jpd.privacy.clipped_sum(grad(w, ids, mask=None), 1.0)
+        return tx.update(jax.lax.psum(total, "d"), tx.init(w), w)[0]
+
+    mesh = jax.sharding.Mesh(jax.devices(), "d")
+    split = jax.shard_map(step, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P())
+    with pytest.raises((TypeError, ValueError), match=r"lax\.psum"):
+        split(IDS) if has_table else jax.pmap(step, "d")(IDS.reshape(4, 2))
+
+
+def test_dense_pieces_add_up_in_a_loop():
+    piece = lambda grads: jpd.privacy.clipped_sum(grads, 1.0)
+    pieces, tx = jnp.ones((3, 2)), jpd.privatize(1.0, 0.0, KEY, expected_batch_size=1)
+    total, _ = jax.lax.scan(lambda a, x: (a + piece(x), None), piece(pieces[0]), pieces)
+    assert tx.update(total, tx.init(0.0), 0.0)[0] == 8
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.vmap])
+def test_a_secret_key_is_not_made_a_constant(wrap):
+    with pytest.raises(RuntimeError, match="Call it outside"):
+        wrap(lambda _: jpd.privacy.secret_key())(np.zeros(2))
+
+
+def test_a_plan_that_is_changed_warns():
+    settings = {"num_examples": 99, "expected_batch_size": 9, "steps": 3}
+    plan = jpd.privacy.plan(**settings, epsilon=1, delta=1e-5, accountant="rdp")
+    assert dataclasses.replace(plan) == plan
+    with pytest.warns(UserWarning, match="changed after its noise was found"):
+        dataclasses.replace(plan, steps=30)

@@ -89,3 +89,9 @@ def test_bad_calls_and_a_second_choice():
     for key, other in ((SECRET, packed), (KEY, packed + 1)):
         with pytest.warns(UserWarning, match="covers one choice"):
             own.select_ids(key, other)
+
+
+def test_one_key_draws_apart_for_other_settings():
+    lines = np.arange(100_000) % 500
+    noises = (list(chosen(lines, settings={"epsilon": x}).values()) for x in (1, 2))
+    assert abs(np.corrcoef(*noises)[0, 1]) < 0.15

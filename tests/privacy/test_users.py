@@ -44,7 +44,7 @@ def test_ids_may_be_text_or_wide_and_a_run_resumes():
     for names in (
         OWNER.astype(np.uint64) << 40,
         [f"user {x}" for x in OWNER],
-        OWNER - 1,
+        -OWNER - 2,
     ):
         whole = list(plan(steps=5).user_batches(SECRET, names, max_examples=3))
         for index, mask in whole:
@@ -57,7 +57,8 @@ def test_ids_may_be_text_or_wide_and_a_run_resumes():
     ("users", "message"),
     [
         (OWNER[OWNER > 0], "num_examples, 40, got 39"),
-        ([*OWNER.tolist(), None], f"none for example {len(OWNER)}"),
+        ([*OWNER.tolist(), None], f"none or -1 for example {len(OWNER)}"),
+        (OWNER - 1, "none or -1"),
         (OWNER[:, None], "Pass one column"),
     ],
 )
@@ -167,12 +168,24 @@ def test_aux_and_bad_calls():
         jpd.per_user_grad(lambda p, y: y * jnp.ones(2))(PARAMS, Y, mask=None)
 
 
-def test_a_batch_of_users_that_is_clipped_by_example_warns():
+def test_a_user_who_is_clipped_in_parts_warns():
     own, table = dataclasses.replace(plan()), jnp.zeros(len(OWNER))
-    tx = own.dpsgd(0.1, 1.0, KEY)
+    tx, read = own.dpsgd(0.1, 1.0, KEY), lambda t, i: t[i]
     index, mask = next(own.user_batches(KEY, OWNER, max_examples=4))
-    grads = jpd.per_example_grad(lambda t, i: t[i])(
-        table, index.ravel(), mask=mask.ravel()
-    )
-    with pytest.warns(UserWarning, match="no user is protected"):
-        tx.update(grads, tx.init(table), table)
+
+    def update(grad, split):
+        pieces = (
+            grad(read)(table, i, mask=m)
+            for i, m in zip(split(index), split(mask), strict=True)
+        )
+        tx.update(
+            sum(jpd.privacy.clipped_sum(x, 1.0) for x in pieces), tx.init(table), table
+        )
+
+    update(jpd.per_user_grad, lambda x: x.reshape(2, -1, 4))
+    for grad, split in (
+        (jpd.per_example_grad, lambda x: x.reshape(2, -1)),
+        (jpd.per_user_grad, lambda x: np.hsplit(x, 2)),
+    ):
+        with pytest.warns(UserWarning, match="no user is protected"):
+            update(grad, split)

@@ -8,7 +8,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python -m jaxopt_pd.demo $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q -n auto $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

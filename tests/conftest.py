@@ -10,7 +10,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # Most of the suite's time is XLA's, so what it compiles is cached, and is by default
-# left unoptimized. CI runs the tests of numbers and of memory again as users compile.
+# left unoptimized. CI runs the tests of numbers and of memory as users compile.
 CACHE = pathlib.Path(__file__).parent.parent / ".cache/jax"
 jax.config.update("jax_compilation_cache_dir", str(CACHE))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,4 +1,5 @@
 import ast
+import functools
 import inspect
 import re
 
@@ -10,6 +11,7 @@ from examples import dlrm
 from tests.helpers import assert_identical
 
 ROWS = 20_000
+load = functools.cache(dlrm.load)
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +36,8 @@ def test_it_learns_skips_a_bad_batch_and_resumes_exactly(tmp_path, monkeypatch, 
         return batch
 
     monkeypatch.setattr(dlrm, "batch_at", troubled)
-    model, (data, _) = dlrm.DLRM(ROWS), dlrm.load(ROWS)
+    monkeypatch.setattr(dlrm, "load", load)
+    model, (data, _) = dlrm.DLRM(ROWS), load(ROWS)
     with pytest.raises(Stopped):
         dlrm.train(model, data, 400, tmp_path / "broken")
     resumed = dlrm.train(model, data, 400, tmp_path / "broken")
@@ -46,7 +49,7 @@ def test_it_learns_skips_a_bad_batch_and_resumes_exactly(tmp_path, monkeypatch, 
 
 
 def test_its_temporary_memory_does_not_depend_on_the_rows():
-    batch, tx = dlrm.batch_at(dlrm.load(ROWS)[0], 0), dlrm.make_optimizer(100)
+    batch, tx = dlrm.batch_at(load(ROWS)[0], 0), dlrm.make_optimizer(100)
 
     def needs(rows):
         model = dlrm.DLRM(rows)

@@ -29,7 +29,7 @@ class Model(nnx.Module):
 def loss(model, ids, rngs, *, metric, teacher, mode):
     assert mode == "train"
     outputs = model(ids)
-    model.sow(nnx.Intermediate, "seen", outputs.sum(), lambda _, x: x)
+    model.seen = nnx.Intermediate(outputs.sum())
     metric.update(values=outputs)
     noise = jax.random.normal(rngs(), outputs.shape)
     return ((outputs + noise - teacher(outputs)) ** 2).sum(), outputs

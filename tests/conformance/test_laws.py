@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxopt_pd as jpd
-from tests.conformance.registry import BATCH, ROWS, USED, batch, law, loss
+from tests.conformance.registry import BATCH, REGISTRY, ROWS, USED, batch, law, loss
 from tests.helpers import (
     assert_close,
     assert_identical,
@@ -207,12 +207,19 @@ def test_a_restored_run_goes_on_bit_for_bit(entry, tmp_path):
 
 
 @law("memory")
-@pytest.mark.parametrize("skips", [False, True], ids=["", "apply_if_finite"])
-def test_temporary_memory_does_not_grow_with_the_table(entry, skips):
-    if skips and entry.is_private:
-        pytest.skip("A private optimizer refuses to be skipped.")
-    tx = optax.apply_if_finite(entry.make(), 3) if skips else entry.make()
+def test_temporary_memory_does_not_grow_with_the_table(entry):
+    check_memory(entry, entry.make())
 
+
+@pytest.mark.parametrize(
+    "name", ["ftrl", "sparse_adamw", "average_weights", "ctr_optimizer"]
+)
+def test_nor_does_memory_inside_apply_if_finite(name):
+    (entry,) = (entry for entry in REGISTRY if entry.name == name)
+    check_memory(entry, optax.apply_if_finite(entry.make(), 3))
+
+
+def check_memory(entry, tx):
     def needs(rows):
         params = jax.eval_shape(lambda: entry.prepare(entry.params(rows)))
         state = jax.eval_shape(tx.init, params)

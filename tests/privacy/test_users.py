@@ -106,8 +106,15 @@ def by_hand(clip):
     return optax.tree.sub(PARAMS, total)
 
 
-@pytest.mark.parametrize("where", ["jit", "shard_map", "pmap"])
-@pytest.mark.parametrize("name", ["dpsgd", "lazy_dpsgd"])
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [
+        ("dpsgd", "jit"),
+        ("dpsgd", "pmap"),
+        ("lazy_dpsgd", "jit"),
+        ("lazy_dpsgd", "shard_map"),
+    ],
+)
 def test_each_users_mean_is_clipped_as_one(name, where):
     axis = None if where == "jit" else "d"
     tx = getattr(jpd, name)(

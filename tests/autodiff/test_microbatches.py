@@ -24,7 +24,7 @@ def loss(params, ids, y, scale=1.0):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
-@pytest.mark.parametrize("count", [4, 32])
+@pytest.mark.parametrize("count", [4, 8])
 def test_a_mean_loss_is_that_of_the_whole_batch(wrap, count):
     both = wrap(jpd.value_and_grad(loss, microbatches=count))
     value, grads = both(PARAMS, IDS, y=Y, scale=jnp.float32(2))

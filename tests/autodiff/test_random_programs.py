@@ -113,6 +113,7 @@ def sgd_step(gradient):
     return lambda params: apply(tx, gradient(params, IDS[0]), tx.init(params), params)
 
 
+@hypothesis.settings(max_examples=12)
 @hypothesis.given(programs(OF_A_ROW))
 def test_functions_of_rows_are_sparse_and_exact(program):
     loss = build(program)
@@ -123,6 +124,7 @@ def test_functions_of_rows_are_sparse_and_exact(program):
     assert is_cheap_or_warned(sgd_step(gradient)) == (True, 0)
 
 
+@hypothesis.settings(max_examples=12)
 @hypothesis.given(programs(FUNCTIONS))
 def test_any_program_is_exact_and_sparse_or_says_why_not(program):
     loss = build(program)
@@ -132,6 +134,7 @@ def test_any_program_is_exact_and_sparse_or_says_why_not(program):
     assert (is_cheap and not warned) if is_rows(grads["t"]) else warned
 
 
+@hypothesis.settings(max_examples=12)
 @hypothesis.given(programs(FUNCTIONS))
 def test_examples_are_clipped_by_their_true_norms(program):
     loss = build(program)

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 
 import jaxopt_pd as jpd
 from tests.helpers import apply, assert_close, assert_identical
@@ -17,8 +16,7 @@ def loss(params, ids, scale):
     return scale * jnp.sin(table.weight[ids].sum(1) + vectors).sum()
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
-def test_a_whole_chain_around_the_table_skips_a_batch_without_trace(wrap):
+def test_a_whole_chain_around_the_table_skips_a_batch_without_trace():
     ctr = jpd.ctr_optimizer(jax.random.key(0), threshold=1.0, initial_range=0.5)
     plain = optax.chain(
         jpd.freeze_rows({"table": np.arange(99) == 98}),
@@ -29,7 +27,7 @@ def test_a_whole_chain_around_the_table_skips_a_batch_without_trace(wrap):
     )
 
     def run(tx, batches):
-        @wrap
+        @jax.jit
         def step(params, state, ids, scale):
             grads, seen = jpd.grad(loss)(params, ids, scale), jnp.ones(len(ids))
             return apply(

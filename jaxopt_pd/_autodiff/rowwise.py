@@ -177,6 +177,9 @@ def on_one_position(
     if name in _borrowed.PLACEMENTS:  # They say where the whole array should be.
         return [_arrays.vary(operands[0], _borrowed.varying_axes(eqn.outvars[0].aval))]
     if name == "name":
+        # That of jax_remat3 cannot be mapped. Without it, rows are only computed again.
+        if eqn.primitive.name != name:
+            return operands
         return [jax.ad_checkpoint.checkpoint_name(operands[0], params["name"])]
     if eqn.primitive is row_function_p:
         return [

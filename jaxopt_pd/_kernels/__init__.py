@@ -9,6 +9,7 @@ from jaxopt_pd._kernels.repeats import (
     find_repeats_in_each,
     first_positions,
     if_aligned,
+    running_count,
 )
 from jaxopt_pd._kernels.sums import Pooled, add_pooled, max_by, merge_pooled, sum_by
 from jaxopt_pd._kernels.tables import add, put, take
@@ -33,6 +34,7 @@ __all__ = [
     "pool_from",
     "pool_p",
     "put",
+    "running_count",
     "sum_by",
     "take",
 ]

@@ -38,7 +38,7 @@ def partition(
         >>> state = tx.init({"table": jnp.zeros((1000, 4)), "tower": jnp.zeros(4)})
     """
     # An Equinox module of labels is callable, yet is the tree itself.
-    is_function = callable(labels) and any(map(callable, jax.tree.leaves(labels)))
+    is_function = any(map(callable, jax.tree.leaves(labels)))
 
     def for_params(params: optax.Params) -> optax.GradientTransformationExtraArgs:
         tree = labels(params) if callable(labels) and is_function else labels

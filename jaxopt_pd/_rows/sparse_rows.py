@@ -190,9 +190,8 @@ class SparseRows(
         ):
             ids, values = stored[0].entries()
             stored = (Add(ids, _arrays.widen(values)),)
-        if (room := _room(self)[0]) > stored[
-            0
-        ].ids.size and _borrowed.is_in_control_flow():
+        room = _room(self)[0]
+        if room > stored[0].ids.size and _borrowed.is_in_control_flow():
             stored = (Add(*(_arrays.resize(x, room) for x in stored[0].entries())),)
             token = loss_token(self)
         if not np.ndim(token):

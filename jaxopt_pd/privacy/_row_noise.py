@@ -44,7 +44,7 @@ def _drawer(
                 count,
                 width,
             )
-            places = _kernels.take(jnp.cumsum(is_first) - 1, first)
+            places = _kernels.take(_kernels.running_count(is_first) - 1, first)
             result = _kernels.take(drawn, places)
         sharding = _arrays.explicit_sharding(ids)
         return jnp.reshape(result, ids.shape + row_shape, out_sharding=sharding)

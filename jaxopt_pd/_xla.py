@@ -73,8 +73,9 @@ def shard_like(table: jax.Array, x: jax.Array) -> jax.Array:
     """Returns `x`, which has a row for each of `table`, split over devices as it is.
 
     Under automatic mesh axes a sharding cannot be read, only inherited. The compiler
-    spreads it through this select before it drops the branch that is never taken.
+    spreads it through this select, whose first branch is never taken. With a known fill
+    equal to `x`, that of the TPU would drop the select before it had done so.
     """
     source = table != 0 if jnp.shape(table) == x.shape else _arrays.any_in_row(table)
-    never = lax.optimization_barrier(jnp.zeros((), bool))
-    return jnp.where(_arrays.over_rows(never & source, x), jnp.zeros((), x.dtype), x)
+    never, fill = unknown(jnp.zeros((), bool)), unknown(jnp.zeros((), x.dtype))
+    return jnp.where(_arrays.over_rows(never & source, x), fill, x)

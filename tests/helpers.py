@@ -3,8 +3,10 @@ import pathlib
 import jax
 import numpy as np
 import optax
+from jax.interpreters import mlir
 
 import jaxopt_pd as jpd
+from jaxopt_pd._kernels import operation
 
 REFERENCE = pathlib.Path(__file__).parent / "reference"
 
@@ -65,3 +67,11 @@ def draw_ids(seed, size, num_rows):
     rng = np.random.default_rng(seed)
     pool = rng.integers(0, num_rows, rng.integers(1, 4 * size + 2))
     return rng.choice(np.append(pool, [-1, num_rows - 1, 0]), size).astype(np.int32)
+
+
+def compile_as_on_accelerators(function, *arguments):
+    """For the CPU, but with the sorts and the sums of accelerators."""
+    rules = ((operation.operation_p, operation._lower_for_an_accelerator),)
+    options = mlir.LoweringParameters(override_lowering_rules=rules)
+    traced = jax.jit(function).trace(*arguments)
+    return traced.lower(_private_parameters=options).compile()

@@ -85,12 +85,12 @@ class Batch(NamedTuple):
     def of(
         cls, seen: Impressions, repeats: _kernels.Repeats, ledger: Ledger
     ) -> "Batch":
-        (first, ids), slots = repeats, seen.slots
+        first, ids, slots = repeats.first, repeats.distinct, seen.slots
         pushed = jnp.stack([seen.shows, seen.clicks], axis=-1).reshape(-1, 2)
         if slots is not None:
             slots = _kernels.max_by(slots.ravel(), first, len(first))
         tags = Tags.unpack(_kernels.take(ledger.tags, ids))
-        return cls(ids, _kernels.sum_by(pushed, first, len(first)), slots, tags)
+        return cls(ids, _kernels.sum_repeats(pushed, repeats), slots, tags)
 
     def has_embedding(self, ids: jax.Array, ledger: Ledger) -> jax.Array:
         """Of rows `ids`, which as a rule are the batch's own."""
@@ -123,8 +123,8 @@ def add_batch(
     if batch.slots is not None:
         tags = tags._replace(slot=batch.slots)
     ledger = Ledger(
-        _kernels.put(ledger.counts, ids, counts),
-        _kernels.put(ledger.tags, ids, tags.pack()),
+        _kernels.put_distinct(ledger.counts, ids, counts),
+        _kernels.put_distinct(ledger.tags, ids, tags.pack()),
     )
     return ledger, Admitted(jnp.where(earned, ids, -1), tags.evictions)
 

@@ -7,22 +7,28 @@ from jaxopt_pd._kernels.repeats import (
     compact,
     find_repeats,
     find_repeats_in_each,
-    first_positions,
     if_aligned,
     running_count,
 )
-from jaxopt_pd._kernels.sums import Pooled, add_pooled, max_by, merge_pooled, sum_by
-from jaxopt_pd._kernels.tables import add, put, take
+from jaxopt_pd._kernels.sums import (
+    Pooled,
+    add_pooled,
+    max_by,
+    merge_pooled,
+    sum_by,
+    sum_repeats,
+)
+from jaxopt_pd._kernels.tables import add, add_distinct, put, put_distinct, take
 
 __all__ = [
     "Pooled",
     "Repeats",
     "add",
+    "add_distinct",
     "add_pooled",
     "compact",
     "find_repeats",
     "find_repeats_in_each",
-    "first_positions",
     "if_aligned",
     "in_chunks",
     "in_whole_chunks",
@@ -34,7 +40,9 @@ __all__ = [
     "pool_from",
     "pool_p",
     "put",
+    "put_distinct",
     "running_count",
     "sum_by",
+    "sum_repeats",
     "take",
 ]

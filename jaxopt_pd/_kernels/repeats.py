@@ -4,7 +4,6 @@ Each way of doing so gives every entry the first position that holds the same id
 agree exactly, so the choice among them changes the speed alone.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,23 +13,11 @@ import numpy as np
 from jax import lax
 
 from jaxopt_pd import _arrays, _xla
-from jaxopt_pd._kernels import tables
+from jaxopt_pd._kernels import sorting, tables
+from jaxopt_pd._kernels.operation import Operation
 
-_FEW = 64
 _SLOTS_PER_ID = 4
 _LONG = 2**14
-
-
-def by_comparison(ids: jax.Array) -> jax.Array:
-    position = _arrays.positions(ids.size)
-    return jnp.where(ids[:, None] == ids[None], position[:, None], ids.size).min(axis=0)
-
-
-def by_sorting(ids: jax.Array) -> jax.Array:
-    position = _arrays.positions(ids.size)
-    ordered, order = lax.sort((ids, position), num_keys=1, is_stable=True)
-    run_start = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), position, 0))
-    return jnp.zeros_like(ids).at[order].set(order[run_start], unique_indices=True)
 
 
 def _first_in_slot(slots: jax.Array, num_slots: int) -> jax.Array:
@@ -63,57 +50,73 @@ def by_election(ids: jax.Array) -> jax.Array:
     return lax.while_loop(lambda carry: carry[0].min() < 0, vote, start)[0]
 
 
-def _on_a_cpu(ids: jax.Array, num_slots: int | None) -> jax.Array:
-    return by_election(ids) if num_slots is None else _first_in_slot(ids, num_slots)
-
-
-@functools.partial(jax.jit, static_argnames="num_slots")
-def _first_positions(ids: jax.Array, num_slots: int | None) -> jax.Array:
-    if ids.size <= _FEW:
-        first = by_comparison(ids)
-    else:
-        # XLA sorts slowly on a CPU; an accelerator would wait on the loop's condition.
-        cpu = functools.partial(_on_a_cpu, num_slots=num_slots)
-        first = lax.platform_dependent(ids, cpu=cpu, default=by_sorting)
-    return jnp.where(ids < 0, -1, first)
-
-
-def first_positions(ids: jax.Array, num_rows: int) -> jax.Array:
-    """For each id the first position that holds it, and -1 for padding."""
-    if not ids.size:
-        return ids
-    ids = _arrays.replicated(ids)
-    ids = jnp.where(_arrays.in_range(ids, num_rows), ids, -1)
-    # A slot for every row has no collisions, which long lists are slow to settle.
-    is_short = num_rows <= 1 << _slot_bits(ids.size) + (ids.size >= _LONG)
-    return _first_positions(ids, num_rows if is_short else None)
-
-
 class Repeats(NamedTuple):
-    """`first_positions`, and the ids with -1 in place of each repeat and of padding."""
+    """What is known of a list of ids.
+
+    Attributes:
+        first: For each id the first position that holds it, and -1 for padding.
+        distinct: The ids, with -1 in place of each repeat and of padding.
+        order: The positions, with those of equal ids together. Where nothing was sorted
+            it is not needed, and they stay as they are.
+    """
 
     first: jax.Array
     distinct: jax.Array
+    order: jax.Array
 
     @classmethod
-    def of(cls, ids: jax.Array, first: jax.Array) -> "Repeats":
-        is_first = first == _arrays.positions(ids.size)
-        return cls(first, jnp.where(is_first, _arrays.replicated(ids), -1))
+    def of(
+        cls, ids: jax.Array, first: jax.Array, order: jax.Array | None = None
+    ) -> "Repeats":
+        position = _arrays.vary(_arrays.positions(len(ids)), _arrays.axes_of(ids))
+        first = jnp.where(ids < 0, -1, first)
+        distinct = jnp.where(first == position, ids, -1)
+        return cls(first, distinct, position if order is None else order)
+
+
+def _search_on_a_cpu(ids: jax.Array, *, num_slots: int | None = None) -> Repeats:
+    """There XLA sorts slowly."""
+    first = by_election(ids) if num_slots is None else _first_in_slot(ids, num_slots)
+    return Repeats.of(ids, first)
+
+
+def _search_by_sorting(ids: jax.Array, *, num_slots: int | None = None) -> Repeats:
+    """An accelerator would wait on the condition of a loop."""
+    return Repeats.of(ids, *sorting.by_sorting(ids))
+
+
+_search = Operation(_search_on_a_cpu, _search_by_sorting)
+_search_each = Operation(
+    lambda stack: lax.map(_search_on_a_cpu, stack), jax.vmap(_search_by_sorting)
+)
+
+
+@jax.jit
+def _compare(ids: jax.Array) -> Repeats:
+    return Repeats.of(ids, sorting.by_comparison(ids))
 
 
 def find_repeats(ids: jax.Array, num_rows: int) -> Repeats:
-    return Repeats.of(ids, first_positions(ids, num_rows))
+    if not ids.size:
+        return Repeats(ids, ids, ids)
+    ids = _arrays.replicated(ids)
+    ids = jnp.where(_arrays.in_range(ids, num_rows), ids, -1)
+    if ids.size <= sorting.FEW:
+        return _compare(ids)
+    # A slot for every row has no collisions, which long lists are slow to settle.
+    is_short = num_rows <= 1 << _slot_bits(ids.size) + (ids.size >= _LONG)
+    return _search(ids, num_slots=num_rows if is_short else None)
 
 
 def find_repeats_in_each(lists: Sequence[tuple[jax.Array, int]]) -> list[Repeats]:
-    """`find_repeats` for lists of one length, in one loop."""
+    """`find_repeats` for lists of one length, in one piece of code."""
     stack = jnp.stack([_arrays.replicated(ids) for ids, _ in lists])
     num_rows = np.array([[count] for _, count in lists], np.int32)
     stack = jnp.where(_arrays.in_range(stack, num_rows), stack, -1)
-    found = lax.map(lambda ids: Repeats.of(ids, _first_positions(ids, None)), stack)
+    search = jax.vmap(_compare) if stack.shape[1] <= sorting.FEW else _search_each
     return [
-        Repeats(first, _xla.compute_ids_once(distinct, stack[0, 0]))
-        for first, distinct in zip(*map(jnp.unstack, found), strict=True)
+        Repeats(first, _xla.compute_ids_once(distinct, stack[0, 0]), order)
+        for first, distinct, order in zip(*map(jnp.unstack, search(stack)), strict=True)
     ]
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_pd import _arrays
 from jaxopt_pd._kernels import chunks, repeats, tables
+from jaxopt_pd._kernels.operation import Operation
 
 
 class Pooled(NamedTuple):
@@ -36,10 +37,18 @@ class Pooled(NamedTuple):
         return abs(self.weights) * roots
 
 
-def sum_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
+def sum_by(
+    values: jax.Array, segments: jax.Array, size: int, order: jax.Array | None = None
+) -> jax.Array:
     """Sums `values` by segment in at least float32; other segments are dropped."""
-    values = _arrays.replicated(_arrays.widen(values))
-    return jax.ops.segment_sum(values, _arrays.replicated(segments), size)
+    values = _arrays.widen(values)
+    zeros = jnp.zeros((size, *values.shape[1:]), values.dtype)
+    return tables.add(zeros, segments, values, order)
+
+
+def sum_repeats(values: jax.Array, found: repeats.Repeats) -> jax.Array:
+    """The sum for each id at its first position, and zeros elsewhere."""
+    return sum_by(values, found.first, len(found.first), found.order)
 
 
 def max_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
@@ -48,14 +57,13 @@ def max_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
     )
 
 
-def add_pooled(table: jax.Array, ids: jax.Array, pooled: Pooled) -> jax.Array:
-    """Adds each row of `pooled` to row `ids` of the table."""
-
+def _add_in_chunks(
+    table: jax.Array, ids: jax.Array, pooled: Pooled, order: jax.Array | None
+) -> jax.Array:
     def step(table: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, None]:
         ids, sources, weights = chunk
-        return tables.add(
-            table, ids, Pooled(sources, weights, pooled.vectors).rows()
-        ), None
+        rows = Pooled(sources, weights, pooled.vectors).rows()
+        return tables.add(table, ids, rows), None
 
     row_size = _arrays.row_size(table)
     length = chunks.in_whole_chunks(len(ids), row_size)
@@ -64,8 +72,24 @@ def add_pooled(table: jax.Array, ids: jax.Array, pooled: Pooled) -> jax.Array:
     return chunks.in_chunks(step, table, entries, count, row_size)[0]
 
 
+def _add_at_once(
+    table: jax.Array, ids: jax.Array, pooled: Pooled, order: jax.Array | None
+) -> jax.Array:
+    return tables.add(table, ids, pooled.rows(), order)
+
+
+_add_pooled = Operation(_add_in_chunks, _add_at_once)
+
+
+def add_pooled(
+    table: jax.Array, ids: jax.Array, pooled: Pooled, order: jax.Array | None = None
+) -> jax.Array:
+    """`add` for the rows of `pooled`."""
+    return _add_pooled(table, ids, pooled, order)
+
+
 def merge_pooled(
-    ids: jax.Array, first: jax.Array, pooled: Pooled
+    ids: jax.Array, found: repeats.Repeats, pooled: Pooled
 ) -> tuple[jax.Array, Pooled, jax.Array]:
     """The distinct ids, in front of padding; the sum for each; and their count.
 
@@ -73,6 +97,7 @@ def merge_pooled(
     two entries, get a vector of their own.
     """
     num_vectors, row_size = len(pooled.vectors), _arrays.row_size(pooled.vectors)
+    first = found.first
     is_first = first == _arrays.positions(len(ids))
     repeats_of = jnp.where(is_first, -1, first)
     is_repeated = tables.put(
@@ -85,7 +110,7 @@ def merge_pooled(
     )
     vectors = tables.take(pooled.vectors, places, fill=0)  # quicker than a pad
     targets = tables.take(jnp.where(is_repeated, own_vector, -1), first, fill=-1)
-    vectors = add_pooled(vectors, targets, pooled)
+    vectors = add_pooled(vectors, targets, pooled, found.order)
 
     order, count = repeats.compact(is_first, chunks.in_whole_chunks(len(ids), row_size))
     sources = jnp.where(is_repeated, own_vector, pooled.sources)

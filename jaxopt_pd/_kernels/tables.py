@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxopt_pd import _arrays
 from jaxopt_pd._arrays import explicit_sharding, replicated
+from jaxopt_pd._kernels import sorting
+from jaxopt_pd._kernels.operation import Operation
 
 
 def take(table: ArrayLike, ids: jax.Array, *, fill: float | None = None) -> jax.Array:
@@ -25,21 +28,66 @@ def take(table: ArrayLike, ids: jax.Array, *, fill: float | None = None) -> jax.
 
 
 def _scatter(
-    method: str, table: ArrayLike, ids: jax.Array, rows: jax.Array
+    table: jax.Array,
+    ids: jax.Array,
+    rows: jax.Array,
+    *,
+    method: str,
+    is_unique: bool = False,
 ) -> jax.Array:
-    table = jnp.asarray(table)
     return getattr(table.at[replicated(ids)], method)(
         replicated(rows).astype(table.dtype),
         mode="drop",
+        unique_indices=is_unique,
         out_sharding=explicit_sharding(table),
         wrap_negative_indices=False,
     )
 
 
+def _scatter_without_atomics(
+    table: jax.Array, ids: jax.Array, rows: jax.Array, *, method: str
+) -> jax.Array:
+    # XLA is promised that no index repeats, so each padding gets one of its own.
+    ids, spare = replicated(ids), -1 - _arrays.positions(len(ids))
+    ids = jnp.where(_arrays.in_range(ids, len(table)), ids, spare)
+    return _scatter(table, ids, rows, method=method, is_unique=True)
+
+
+def _add_in_turn(
+    table: jax.Array, ids: jax.Array, rows: jax.Array, order: jax.Array | None
+) -> jax.Array:
+    return _scatter(table, ids, rows, method="add")
+
+
+def _add_totals(
+    table: jax.Array, ids: jax.Array, rows: jax.Array, order: jax.Array | None
+) -> jax.Array:
+    if not len(ids) or not jnp.issubdtype(table.dtype, jnp.inexact):
+        return _add_in_turn(table, ids, rows, order)  # Integers add exactly.
+    given = jax.tree.map(replicated, (ids, _arrays.widen(rows), order))
+    return _scatter_without_atomics(table, *sorting.totals(*given), method="add")
+
+
+_write_distinct = Operation(_scatter, _scatter_without_atomics)
+_add = Operation(_add_in_turn, _add_totals)
+
+
 def put(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Overwrites rows `ids`. Repeats must carry equal rows."""
-    return _scatter("set", table, ids, rows)
+    return _scatter(jnp.asarray(table), ids, rows, method="set")
 
 
-def add(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    return _scatter("add", table, ids, rows)
+def put_distinct(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """`put` for flat ids among which only padding repeats."""
+    return _write_distinct(table, ids, rows, method="set")
+
+
+def add_distinct(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    return _write_distinct(table, ids, rows, method="add")
+
+
+def add(
+    table: jax.Array, ids: jax.Array, rows: jax.Array, order: jax.Array | None = None
+) -> jax.Array:
+    """Adds to the rows of flat `ids`. `order` is that of their `Repeats`, if known."""
+    return _add(table, ids, rows, order)

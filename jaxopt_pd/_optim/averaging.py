@@ -4,6 +4,7 @@ Between its updates a row is constant, so its average nears it by the product of
 decays since. A clock sums their logarithms, and each row notes when it last caught up.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -147,7 +148,8 @@ def _on_block(
     token = _xla.token_of(average.sum())
     if block.ids is not None:
         block = block._replace(ids=_xla.depend_on(token, block.ids))
-    return _Leaf(*map(block.scatter, stored, (average, now))), token
+    scatter = functools.partial(block.scatter, may_repeat=True)
+    return _Leaf(*map(scatter, stored, (average, now))), token
 
 
 @jax.jit

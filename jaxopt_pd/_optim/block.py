@@ -53,11 +53,13 @@ class Block(NamedTuple):
         ids = self._ids_in(table)
         return jnp.asarray(table) if ids is None else _kernels.take(table, ids)
 
-    def scatter(self, table: jax.Array, rows: jax.Array) -> jax.Array:
-        """`table` with its touched rows replaced."""
+    def scatter(
+        self, table: jax.Array, rows: jax.Array, may_repeat: bool = False
+    ) -> jax.Array:
+        """`table` with its touched rows replaced. Repeats must carry equal rows."""
         if (ids := self._ids_in(table)) is None:
             return _arrays.where_rows(self.touched, rows.astype(table.dtype), table)
-        return _kernels.put(table, ids, rows)
+        return (_kernels.put if may_repeat else _kernels.put_distinct)(table, ids, rows)
 
 
 class BlockInfo(NamedTuple):
@@ -206,7 +208,7 @@ def _sums_at(block: Block, divisor: SparseRows) -> jax.Array:
         places = ids
         if block.ids is not None:
             both = _arrays.concatenate([block.ids, ids])
-            places = _kernels.first_positions(both, divisor.num_rows)[size:]
+            places = _kernels.find_repeats(both, divisor.num_rows).first[size:]
         is_listed = _kernels.sum_by(jnp.ones(places.shape), places, size) > 0
         return jnp.where(is_listed, _kernels.sum_by(values, places, size), 1)
 

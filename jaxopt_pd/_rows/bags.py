@@ -50,8 +50,8 @@ class ByOffsets(NamedTuple):
                 f"offsets must start at 0, never fall, and stay within the {len(ids)}"
                 f" ids, got {shown}. From lengths they are cumsum(lengths) - lengths."
             )
-        starts_at = _kernels.sum_by(jnp.ones_like(starts), starts, len(ids))
-        bag_of = jnp.cumsum(starts_at.astype(jnp.int32)) - 1
+        blank = jnp.zeros(len(ids), jnp.int32)
+        bag_of = jnp.cumsum(_kernels.add(blank, starts, jnp.ones_like(starts))) - 1
         return cls(_arrays.replicated(ids), bag_of, len(starts), is_valid)
 
     def pool(self, table: jax.Array, weights: jax.Array | None) -> jax.Array:
@@ -61,8 +61,10 @@ class ByOffsets(NamedTuple):
         return self.sum(rows)
 
     def sum(self, entries: jax.Array) -> jax.Array:
-        entries = _arrays.replicated(entries)
-        return jax.ops.segment_sum(entries, self.bag_of, self.size)
+        zeros = jnp.zeros((self.size, *entries.shape[1:]), entries.dtype)
+        return _kernels.add(
+            zeros, self.bag_of, entries, _arrays.positions(len(entries))
+        )
 
     def max_of_each(self, entries: jax.Array) -> jax.Array:
         largest = _kernels.max_by(entries, self.bag_of, self.size)

@@ -111,11 +111,13 @@ class Merged:
         ) -> tuple[jax.Array, None]:
             sets = isinstance(chunk.values, Move)
             if not sets and _arrays.has_full_precision(table.dtype):
-                return _kernels.add(table, ids, chunk.rows()), None
+                return _kernels.add_distinct(table, ids, chunk.rows()), None
             old = _arrays.widen(_kernels.take(table, chunk.ids))
             if isinstance(chunk.values, Move):
-                return _kernels.put(table, ids, chunk.values.applied_to(old)), None
-            return _kernels.put(table, ids, old + chunk.rows()), None
+                new = chunk.values.applied_to(old)
+            else:
+                new = old + chunk.rows()
+            return _kernels.put_distinct(table, ids, new), None
 
         return self.in_chunks(write, table, ids_to_write)[0]
 

@@ -320,7 +320,7 @@ def merge(rows: SparseRows) -> Merged:
         len(ids), int(np.prod(row_shape))
     ):
         return _merge_in_place(rows)
-    distinct, sums, count = _merge_pooled(ids, repeats_of(rows).first, pooled)
+    distinct, sums, count = _merge_pooled(ids, repeats_of(rows), pooled)
     return Merged(distinct, sums, count, len(ids))
 
 
@@ -328,10 +328,9 @@ _merge_pooled = jax.jit(_kernels.merge_pooled)
 
 
 def _merge_in_place(rows: SparseRows) -> Merged:
-    first, distinct = repeats_of(rows)
-    return Merged(
-        distinct, _kernels.sum_by(rows.values, first, len(first)), None, len(first)
-    )
+    found = repeats_of(rows)
+    sums = _kernels.sum_repeats(rows.values, found)
+    return Merged(found.distinct, sums, None, len(sums))
 
 
 def _scaled(

@@ -81,8 +81,8 @@ def _of_rows(leaf: ExampleRows) -> Measured:
 
 
 def _merged(ids: jax.Array, values: jax.Array, num_rows: int) -> parts.Add:
-    first, distinct = _kernels.find_repeats(ids, num_rows)
-    return parts.Add(distinct, _kernels.sum_by(values, first, len(ids)))
+    found = _kernels.find_repeats(ids, num_rows)
+    return parts.Add(found.distinct, _kernels.sum_repeats(values, found))
 
 
 def _of_bags(leaf: ExampleRows) -> Measured:
@@ -94,15 +94,12 @@ def _of_bags(leaf: ExampleRows) -> Measured:
         bags = list(map(parts.as_bags, given))
         pooled, ids = parts.as_pooled(bags), entries.flat_ids(bags)
         shape = len(pooled.vectors), len(ids)
-        first = _kernels.first_positions(ids, leaf.num_rows)
-        cells = jnp.where(first < 0, -1, pooled.sources * len(ids) + first)
+        found = _kernels.find_repeats(ids, leaf.num_rows)
+        cells = jnp.where(found.first < 0, -1, pooled.sources * len(ids) + found.first)
         # Weights that cancel do so here, and not later in the rounding of the sum.
-        in_bag = (
-            first
-            if shape[0] == 1
-            else _kernels.first_positions(cells, math.prod(shape))
-        )
-        weights = _kernels.sum_by(pooled.weights, in_bag, len(ids))
+        if shape[0] > 1:
+            found = _kernels.find_repeats(cells, math.prod(shape))
+        weights = _kernels.sum_repeats(pooled.weights, found)
         left = _kernels.sum_by(weights, cells, math.prod(shape)).reshape(shape)
         return bags, pooled._replace(weights=weights), left
 

@@ -32,7 +32,7 @@ def _drawer(
         if not _kernels.is_worth_chunks(len(flat), width):
             result = plain(key, flat)
         else:
-            first = _kernels.first_positions(jnp.maximum(flat, 0), _checks.MAX_ROWS)
+            first = _kernels.find_repeats(jnp.maximum(flat, 0), _checks.MAX_ROWS).first
             is_first = first == _arrays.positions(len(flat))
             order, count = _kernels.compact(
                 is_first, _kernels.in_whole_chunks(len(flat), width)

@@ -53,11 +53,11 @@ class Entry:
     def make(self, rate=0.02, **options):
         return self.factory(rate, **options)
 
-    def params(self, rows=ROWS, dtype=jnp.float32):
+    def params(self, rows=ROWS, dtype=jnp.float32, width=WIDTH):
         draw = jpd.uniform_rows(0.3)
         table = jpd.FeatureTable(
             draw(jax.random.key(0), (rows,), dtype),
-            draw(jax.random.key(1), (rows, WIDTH), dtype),
+            draw(jax.random.key(1), (rows, width), dtype),
         )
         if self.kind == "ctr":
             return table._replace(embedding=jnp.zeros_like(table.embedding))

@@ -2,14 +2,12 @@ import functools
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_pd as jpd
-from jaxopt_pd._kernels import repeats
 from tests.conformance.registry import REGISTRY, ROWS, batch, law, law_of_devices
 from tests.helpers import apply, assert_close, assert_identical, is_rows
 
@@ -124,19 +122,6 @@ def test_it_lowers_for_gpu_and_tpu(entry):
     assert not [
         line for line in computed if re.search(r"(->|:) tensor<[\dx]*[fi]64> loc", line)
     ]
-
-
-@law_of_devices()
-def test_a_step_with_the_merge_of_accelerators(entry, monkeypatch):
-    expected, sorted_lengths = entry.baseline(), []
-
-    def by_sorting(ids, num_slots):
-        sorted_lengths.append(len(ids))
-        return jnp.where(ids < 0, -1, repeats.by_sorting(ids))
-
-    monkeypatch.setattr(repeats, "_first_positions", by_sorting)
-    assert_close(entry.train(entry.factory(0.02)), expected)
-    assert sorted_lengths or entry.kind == "kernel"
 
 
 @pytest.mark.parametrize(

@@ -4,18 +4,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxopt_pd._kernels import repeats
+from jaxopt_pd._kernels import repeats, sorting
 from tests.helpers import draw_ids
 
 
-@pytest.mark.parametrize("method", ["by_comparison", "by_sorting", "by_election"])
+@pytest.mark.parametrize(
+    "method",
+    [sorting.by_comparison, lambda x: sorting.by_sorting(x)[0], repeats.by_election],
+    ids=["comparison", "sorting", "election"],
+)
 @given(
     st.integers(0, 10**6), st.sampled_from([1, 300]), st.sampled_from([5, 2**31 - 2])
 )
 def test_each_way_to_merge_finds_the_first_position(method, seed, size, num_rows):
     ids = draw_ids(seed, size, num_rows)
     _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
-    found = jax.jit(getattr(repeats, method))(ids)
+    found = jax.jit(method)(ids)
     np.testing.assert_array_equal(found[ids >= 0], first[inverse][ids >= 0])
 
 
@@ -23,7 +27,7 @@ def test_each_way_to_merge_finds_the_first_position(method, seed, size, num_rows
 def test_election_settles_regular_ids(stride):
     ids = np.tile(np.arange(4000, dtype=np.int32) * stride, 2)
     np.testing.assert_array_equal(
-        repeats.first_positions(ids, 2**31 - 2), np.arange(8000) % 4000
+        repeats.find_repeats(ids, 2**31 - 2).first, np.arange(8000) % 4000
     )
 
 

@@ -13,8 +13,8 @@ ROWS, BAGS = 900, 31
 @jax.jit
 def sums(ids, pooled):
     blank = np.zeros((ROWS, pooled.vectors.shape[1]), np.float32)
-    first = _kernels.first_positions(ids, ROWS)
-    distinct, merged, count = _kernels.merge_pooled(ids, first, pooled)
+    found = _kernels.find_repeats(ids, ROWS)
+    distinct, merged, count = _kernels.merge_pooled(ids, found, pooled)
     as_added = _kernels.add_pooled(jax.numpy.asarray(blank), ids, pooled)
     return as_added, _kernels.add(blank, distinct, merged.rows()), distinct, count
 

@@ -8,7 +8,7 @@ import pytest
 from jax import P, lax
 
 import jaxopt_pd as jpd
-from jaxopt_pd._kernels import repeats
+from jaxopt_pd import _kernels
 from tests.helpers import apply, assert_close, dense
 
 KEY = jax.random.key(0)
@@ -21,10 +21,11 @@ CHAIN = optax.chain(
 
 @pytest.fixture
 def searches(monkeypatch):
-    calls, search = [], repeats._first_positions
-    monkeypatch.setattr(
-        repeats, "_first_positions", lambda *a: calls.append(1) or search(*a)
-    )
+    calls = []
+    for name in ("find_repeats", "find_repeats_in_each"):
+        search = getattr(_kernels, name)
+        counted = lambda *args, search=search: calls.append(1) or search(*args)
+        monkeypatch.setattr(_kernels, name, counted)
     return calls
 
 

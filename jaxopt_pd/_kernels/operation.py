@@ -1,0 +1,139 @@
+"""An operation with one definition, and other ways to compute it on some platforms.
+
+JAX knows the platform only when it lowers a program, so the choice is a primitive. Only
+the chosen way is traced.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, ParamSpec, TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Flat = Callable[..., list[jax.Array]]
+operation_p = core.Primitive("operation")
+operation_p.multiple_results = True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operation(Generic[Arguments, Result]):
+    """Positional arguments are trees of arrays, and keywords are static.
+
+    Attributes:
+        definition: Plain JAX. It gives the types and the derivatives, and runs on CPUs.
+        on_accelerators: The same, up to the rounding of sums.
+    """
+
+    definition: Callable[Arguments, Result]
+    on_accelerators: Callable[Arguments, Result]
+
+    def __call__(self, *trees: Arguments.args, **options: Arguments.kwargs) -> Result:
+        return _call(self, tuple(options.items()), trees)
+
+
+class _Ways(NamedTuple):
+    """An operation on flat arrays of known types."""
+
+    traced: core.ClosedJaxpr
+    on_accelerators: Flat
+
+    def definition(self, *arrays: jax.Array) -> list[jax.Array]:
+        return list(core.jaxpr_as_fun(self.traced)(*arrays))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _call(
+    operation: Operation[..., Result],
+    options: tuple[tuple[str, object], ...],
+    trees: tuple[object, ...],
+) -> Result:
+    arrays, tree = jax.tree.flatten(trees)
+
+    def run(way: Callable[..., Result], *arrays: jax.Array) -> Result:
+        return way(*tree.unflatten(arrays), **dict(options))
+
+    def flat(way: Callable[..., Result]) -> Flat:
+        return lambda *arrays: jax.tree.leaves(run(way, *arrays))
+
+    definition = functools.partial(run, operation.definition)
+    traced, shapes = jax.make_jaxpr(definition, return_shape=True)(*arrays)
+    ways = _Ways(traced, flat(operation.on_accelerators))
+    return jax.tree.structure(shapes).unflatten(operation_p.bind(*arrays, ways=ways))
+
+
+def _lower_for_a_cpu(
+    context: mlir.LoweringRuleContext, *values: mlir.ir.Value, ways: _Ways
+) -> Sequence[object]:
+    return mlir.lower_fun(ways.definition)(context, *values)
+
+
+def _lower_for_an_accelerator(
+    context: mlir.LoweringRuleContext, *values: mlir.ir.Value, ways: _Ways
+) -> Sequence[object]:
+    lengths = (n for x in ways.traced.in_avals for n in jnp.shape(x))
+    is_open = any(map(jax.export.is_symbolic_dim, lengths))
+    way = ways.definition if is_open else ways.on_accelerators
+    return mlir.lower_fun(way)(context, *values)
+
+
+def _batch(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, ways: _Ways
+) -> tuple[list[jax.Array], list[int]]:
+    traced = jax.make_jaxpr(jax.vmap(ways.definition, tuple(axes)))(*arrays)
+    ways = _Ways(traced, jax.vmap(ways.on_accelerators, tuple(axes)))
+    results = operation_p.bind(*arrays, ways=ways)
+    return results, [0] * len(results)
+
+
+def _function_of(
+    chosen: Sequence[int], arrays: Sequence[jax.Array], ways: _Ways
+) -> Flat:
+    """The definition, with all but the chosen arrays held fixed."""
+
+    def function(*given: jax.Array) -> list[jax.Array]:
+        new = dict(zip(chosen, given, strict=True))
+        return ways.definition(*(new.get(i, x) for i, x in enumerate(arrays)))
+
+    return function
+
+
+def _jvp(
+    arrays: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], *, ways: _Ways
+) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
+    moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+    _, changes = jax.jvp(
+        _function_of(moving, arrays, ways),
+        [arrays[i] for i in moving],
+        [tangents[i] for i in moving],
+    )
+    return operation_p.bind(*arrays, ways=ways), [
+        ad.Zero(x.to_tangent_aval()) if change.dtype == jax.dtypes.float0 else change
+        for x, change in zip(ways.traced.out_avals, changes, strict=True)
+    ]
+
+
+def _transpose(
+    cotangents: Sequence[jax.Array | ad.Zero], *arrays: jax.Array, ways: _Ways
+) -> list[jax.Array | None]:
+    linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
+    zeros = [ad.zeros_like_aval(ways.traced.in_avals[i]) for i in linear]
+    _, pull_back = jax.vjp(_function_of(linear, arrays, ways), *zeros)
+    results = pull_back(list(map(ad.instantiate_zeros, cotangents)))
+    found = dict(zip(linear, results, strict=True))
+    return [found.get(i) for i in range(len(arrays))]
+
+
+operation_p.def_impl(lambda *arrays, ways: ways.definition(*arrays))
+operation_p.def_abstract_eval(lambda *_, ways: ways.traced.out_avals)
+mlir.register_lowering(operation_p, _lower_for_an_accelerator)
+mlir.register_lowering(operation_p, _lower_for_a_cpu, "cpu")
+batching.primitive_batchers[operation_p] = _batch
+ad.primitive_jvps[operation_p] = _jvp
+ad.primitive_transposes[operation_p] = _transpose

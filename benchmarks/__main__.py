@@ -11,8 +11,17 @@ from benchmarks import cases, race, report
 PACKAGES = ("jax ", "jax_privacy", "optax", "torch", "fbgemm", "tensorflow", "opacus")
 
 
+def peers_on(platform: str) -> tuple[str, ...]:
+    """The modules whose peers run there. A card does not race against a CPU."""
+    if platform == "cpu":
+        return "in_jax", "in_torch", "in_fbgemm", "in_tensorflow", "raw_ids"
+    import torch
+
+    return ("in_jax", "in_torch") if torch.cuda.is_available() else ("in_jax",)
+
+
 def main() -> None:
-    suites = cases.SUITES | {"tiny": cases.tiny}
+    suites = cases.SUITES | cases.ON_REQUEST
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}")
     parser.add_argument("--rounds", type=int, help="turns for each contender")
@@ -45,6 +54,9 @@ def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import jax
 
+    if "gpu" in chosen and jax.default_backend() != "gpu":
+        parser.error("the gpu suite needs a GPU, and JAX finds none. Try tiny-gpu.")
+    peers = () if options.no_peers else peers_on(jax.default_backend())
     installed = importlib.metadata.distributions()
     found = sorted(f"{d.name} {d.version}" for d in installed)
     print(", ".join(name for name in found if name.startswith(PACKAGES)))
@@ -54,7 +66,7 @@ def main() -> None:
         print(f"\n## {name}\n\n{report.HEADER}")
         by_rows = {}
         for case in suite:
-            contenders = case.entrants(not options.no_peers, options.against)
+            contenders = case.entrants(peers, options.against)
             rounds = options.rounds or case.rounds
             results = race.race(contenders, case.checked_steps, rounds)
             print(report.lines(case.title, results), flush=True)

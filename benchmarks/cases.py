@@ -18,11 +18,13 @@ class Case(NamedTuple):
     checked_steps: int = 0  # Steps after which the contenders' weights must agree.
     rounds: int = ROUNDS
 
-    def entrants(self, peers: bool, other: pathlib.Path | None) -> dict[str, Contender]:
-        """The contenders, each of ours followed by its twin from `other`."""
+    def entrants(
+        self, peers: tuple[str, ...], other: pathlib.Path | None
+    ) -> dict[str, Contender]:
+        """Ours, each with its twin from `other`, and the peers of these modules."""
         chosen = {}
         for name, contender in self.contenders.items():
-            if peers or not contender.is_peer:
+            if not contender.is_peer or contender.function.startswith(peers):
                 chosen[name] = contender
             if other and not contender.is_peer:
                 chosen[name + OTHER] = contender._replace(checkout=other.resolve())
@@ -50,20 +52,24 @@ def _click(rule: str, rows: int, model: str = "click_model") -> Contender:
     return _model(model, rule, rows=rows)
 
 
-def _rowwise(lifted: bool, function: str = "fbgemm", **sizes: Any) -> Contender:
+def _rowwise(lifted: bool, function: str = "table", **sizes: Any) -> Contender:
     rule = "EXACT_ROWWISE_ADAGRAD"
-    return _peer(f"in_torch.{function}", rule=rule, lifted=lifted, **sizes)
+    return _peer(f"in_fbgemm.{function}", rule=rule, lifted=lifted, **sizes)
+
+
+def _torch(function: str, rule: str, **sizes: Any) -> dict[str, Contender]:
+    return {f"torch.optim.{rule}": _peer(f"in_torch.{function}", rule=rule, **sizes)}
 
 
 def peers() -> Iterator[Case]:
     # PyTorch's Adam corrects by the global step, so only its first step is ours, and
     # FBGEMM's element-wise AdaGrad adds to its accumulator first, unlike Paddle's.
     rowwise = {f"{ROWWISE}, as shipped": _rowwise(False), LIFTED: _rowwise(True)}
-    exact = _peer("in_torch.fbgemm", rule="EXACT_ADAGRAD")
+    exact = _peer("in_fbgemm.table", rule="EXACT_ADAGRAD")
     for rule, others, checked_steps in [
         ("rowwise_adagrad_v2", rowwise, 3),
         ("elementwise_adagrad", {"FBGEMM AdaGrad": exact}, 0),
-        ("sparse_adam", {"torch.optim.SparseAdam": _peer("in_torch.sparse_adam")}, 1),
+        ("sparse_adam", _torch("table", "SparseAdam"), 1),
         ("ftrl", {"TensorFlow FTRL": _peer("in_tensorflow.ftrl")}, 3),
     ]:
         for distribution in ("zipf", "uniform"):
@@ -84,13 +90,11 @@ def bags() -> Iterator[Case]:
         adagrad = {
             f"{rule}, lookup": _model("bags", rule, **sizes),
             f"{rule}, table[ids].sum(1)": _model("bags", rule, plain=True, **sizes),
-            LIFTED: _rowwise(True, "fbgemm_bags", **sizes),
+            LIFTED: _rowwise(True, "bags", **sizes),
         }
         yield Case(f"{rule}, {shape}", adagrad, 3)
-        adam = {
-            "sparse_adam, lookup": _model("bags", "sparse_adam", **sizes),
-            "torch.optim.SparseAdam": _peer("in_torch.sparse_adam_bags", **sizes),
-        }
+        adam = {"sparse_adam, lookup": _model("bags", "sparse_adam", **sizes)}
+        adam |= _torch("bags", "SparseAdam", **sizes)
         yield Case(f"sparse_adam, {shape}", adam, 1)
 
 
@@ -226,6 +230,32 @@ def loading() -> Iterator[Case]:
     yield Case("load_table, a million rows of width 8", ours, rounds=3)
 
 
+def _beside_optax_and_torch(function: str, title: str, **sizes: Any) -> Iterator[Case]:
+    for ours, stock, theirs, checked_steps in [
+        ("sparse_sgd", "optax.sgd", "SGD", 1),
+        ("elementwise_adagrad", "optax.adagrad", "Adagrad", 0),
+        ("sparse_adam", "optax.adam", "SparseAdam", 0),
+    ]:
+        contenders = {rule: _model(function, rule, **sizes) for rule in (ours, stock)}
+        contenders |= _torch(function, theirs, **sizes)
+        yield Case(f"{ours}, {title}", contenders, checked_steps, rounds=7)
+
+
+def gpu() -> Iterator[Case]:
+    """The peers that run on a card."""
+    single = {"rows": 2 * MILLION, "width": 64, "batch": 26 * 1024}
+    yield from _beside_optax_and_torch("table", "26,624 ids", **single)
+    pooled = {"tables": 1, "rows": MILLION, "width": 128, "batch": 2048, "length": 40}
+    yield from _beside_optax_and_torch("bags", "2,048 bags of 40", **pooled)
+
+
+def tiny_gpu() -> Iterator[Case]:
+    sizes = {"rows": 999, "width": 4, "batch": 8}
+    *_, single = _beside_optax_and_torch("table", "8 ids", **sizes)
+    pooled, *_ = _beside_optax_and_torch("bags", "8 bags", tables=1, length=3, **sizes)
+    yield from (single, pooled)
+
+
 def tiny() -> Iterator[Case]:
     """Each of our own functions once, so that they cannot rot."""
     sizes = {"tables": 2, "rows": 999, "width": 4, "batch": 8, "length": 3}
@@ -263,3 +293,4 @@ SUITES = {
     "loading": loading,
     "compile": compiling,
 }
+ON_REQUEST = {"gpu": gpu, "tiny": tiny, "tiny-gpu": tiny_gpu}

@@ -1,0 +1,34 @@
+"""Runs a notebook as a visitor to Colab would. `make colab` makes the environment."""
+
+import pathlib
+import sys
+from importlib import metadata
+
+import nbclient
+import nbformat
+
+path = pathlib.Path(sys.argv[1])
+
+
+def run_all(*before):
+    """In a new kernel. Gives the cells that ran, and the error that stopped them."""
+    notebook = nbformat.read(path, 4)
+    notebook.cells[:0] = map(nbformat.v4.new_code_cell, before)
+    try:
+        nbclient.execute(notebook, cwd=path.parent)
+    except nbclient.exceptions.CellExecutionError as error:
+        return notebook.cells, error
+    return notebook.cells, None
+
+
+assert metadata.version("jax") == "0.7.2"
+_, error = run_all("import jax")
+assert error and "Restarting" in error.evalue and "'jax'" in error.evalue, error
+
+cells, error = run_all()
+assert error is None, error
+printed = "".join(output.get("text", "") for output in cells[1].outputs)
+assert f"jax {metadata.version('jax')} on [" in printed, printed
+for name in ("jaxlib", "jax-cuda12-plugin", "jax-cuda12-pjrt"):
+    assert metadata.version(name) == metadata.version("jax"), name
+print(f"{path} ran after one restart.")

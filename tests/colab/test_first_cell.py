@@ -1,0 +1,38 @@
+"""What the notebooks' first cell asks of pip on each runtime."""
+
+import json
+import pathlib
+import shutil
+
+import pytest
+
+NOTEBOOKS = sorted(pathlib.Path(__file__).parents[2].glob("notebooks/*.ipynb"))
+CELLS = ["".join(json.loads(p.read_text())["cells"][1]["source"]) for p in NOTEBOOKS]
+INSTALLERS = [cell.partition("\nimport jax\n")[0] for cell in CELLS]
+CUDA = {"jax-cuda12-plugin": "0.7.2"}
+
+
+def test_all_notebooks_install_alike():
+    assert len(INSTALLERS) == 5
+    assert len(set(INSTALLERS)) == 1
+
+
+@pytest.mark.parametrize(
+    ("installed", "has_card", "expected"),
+    [
+        ({}, False, "jax[]==0.10.2 flax==0.12.8"),
+        ({"jax": "0.7.2"} | CUDA, True, "jax[cuda12]==0.10.2 flax==0.12.8"),
+        ({"jax": "0.7.2"} | CUDA, False, "jax[cuda12-local]==0.10.2 flax==0.12.8"),
+        ({"jax": "0.7.2", "libtpu": "0.0.21"}, False, "jax[tpu]==0.10.2 flax==0.12.8"),
+        (
+            {"jax": "0.11.1", "jax-cuda13-plugin": "0.11.1"},
+            True,
+            "jax[cuda13]==0.11.1 flax",
+        ),
+    ],
+)
+def test_jax_flax_and_the_plugin_match(installed, has_card, expected, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: has_card)
+    cell = {}
+    exec(INSTALLERS[0], cell)
+    assert cell["requirements"](installed)[:2] == expected.split()

@@ -101,6 +101,11 @@ def _compiled(*operands: jax.Array, **options: Unpack[_Options]) -> jax.Array:
     return pool_p.bind(*operands, **options)
 
 
+def _eagerly(*operands: jax.Array, **options: Unpack[_Options]) -> jax.Array:
+    with jax.disable_jit(False):
+        return _compiled(*operands, **options)
+
+
 def _result_type(
     *types: jax.core.ShapedArray, **options: Unpack[_Options]
 ) -> jax.core.AbstractValue:
@@ -153,7 +158,7 @@ def _transpose_by_weights(
     return [None, None, jnp.moveaxis(columns, 0, -1).astype(weights.aval.dtype)]
 
 
-pool_p.def_impl(_compiled)
+pool_p.def_impl(_eagerly)
 pool_p.def_abstract_eval(_result_type)
 mlir.register_lowering(pool_p, mlir.lower_fun(pool_at_once, multiple_results=False))
 mlir.register_lowering(pool_p, mlir.lower_fun(_on_a_cpu, multiple_results=False), "cpu")

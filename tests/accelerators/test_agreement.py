@@ -51,3 +51,11 @@ def test_a_step_agrees_with_the_cpu_and_with_itself(name):
     first, *again = (train(compiled, step, start, device) for _ in range(3))
     assert_close(first, expected, 1e-3, 1e-4)
     assert_identical(again, [first] * 2)
+
+
+def test_a_step_runs_with_jit_disabled():
+    step = STEPS["bags"]
+    start, batch = start_of(step), step.batch(0, ROWS)
+    with jax.disable_jit():
+        actual = step(start, *batch)
+    assert_close(actual, jax.jit(step)(start, *batch), 1e-3, 1e-4)

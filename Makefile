@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+GPU_VENV ?= .venv-gpu
+CHIPS ?= h100 v5e
+CUDA = $(if $(shell command -v nvidia-smi),'jax[cuda13]')
 
-.PHONY: demo test lint docs notebooks wheel bench bench-tiny porting
+.PHONY: demo test lint docs notebooks wheel bench bench-tiny porting chips gpu colab
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m jaxopt_pd.demo $(ARGS)
@@ -38,6 +41,41 @@ bench-tiny: $(VENV)/installed-test
 porting: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.porting
 
+# Compiles each kind of step for chips that this machine need not have.
+chips: $(CHIPS:%=.venv-chips/installed-for-%)
+	JAXOPT_PD_CHIPS="$(CHIPS)" JAXOPT_PD_OPTIMIZED=1 scripts/compile_only \
+		.venv-chips/bin/python -m pytest -q -n 2 tests/accelerators/compile_steps.py $(ARGS)
+
+# Checks the steps on a card, and times them. With TINY=1 a CPU will do.
+gpu: $(GPU_VENV)/installed-with-torch
+	JAXOPT_PD_OPTIMIZED=$(if $(TINY),,1) $(GPU_VENV)/bin/python -m pytest -q \
+		tests/accelerators/test_agreement.py $(if $(TINY),-k sparse_adam)
+	$(GPU_VENV)/bin/python -m benchmarks $(if $(TINY),tiny-gpu --rounds 1,gpu)
+
+# Runs a notebook from its first cell, among Colab's versions. PYTHON must be 3.13.
+colab:
+	place=$$(mktemp -d) && trap 'rm -r "$$place"' EXIT && \
+	$(PYTHON) -m venv "$$place" && \
+	"$$place/bin/pip" install -q --no-compile -r tests/colab/requirements.txt && \
+	PATH="$$place/bin:$$PATH" JAXOPT_PD_QUICK=1 python tests/colab/run.py \
+		$(or $(ARGS),notebooks/1_sparse_in_two_lines.ipynb)
+
+$(GPU_VENV)/installed-with-torch: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e '.[privacy]' flax hypothesis pytest torch==2.13.0 $(CUDA)
+	touch $@
+
+.venv-chips/installed-for-h100: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e '.[privacy]' 'jax[cuda12-local]' nvidia-cuda-nvcc-cu12 \
+		hypothesis pytest pytest-xdist
+	touch $@
+
+# With jax held, pip fails at once where it cannot get the libtpu that goes with it.
+.venv-chips/installed-for-v5e: .venv-chips/installed-for-h100
+	$(@D)/bin/pip install -q "$$($(@D)/bin/pip freeze | sed -n 's/^jax==/jax[tpu]==/p')"
+	touch $@
+
 $(VENV)/installed-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e '.[$*]'
@@ -50,7 +88,6 @@ $(VENV)/installed-%: pyproject.toml
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e . -r benchmarks/requirements.txt \
-		$(if $(shell command -v nvidia-smi),'jax[cuda13]')
+	$(@D)/bin/pip install -q -e . -r benchmarks/requirements.txt $(CUDA)
 	$(@D)/bin/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@

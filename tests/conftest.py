@@ -6,7 +6,7 @@ import hypothesis
 import jax
 import pytest
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAXOPT_PD_DEVICES", 4)))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # Most of the suite's time is XLA's, so what it compiles is cached, and is by default

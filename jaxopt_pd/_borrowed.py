@@ -13,6 +13,7 @@ import jax.core
 import optax
 from jax import lax
 from jax.extend import core
+from jax.interpreters import mlir
 
 # The names of primitives. A test holds each against a jaxpr that JAX makes.
 CALLS = ("jit", "closed_call")
@@ -81,6 +82,17 @@ def varying_axes(*types: jax.core.AbstractValue) -> frozenset[Hashable]:
     """The `shard_map` axes over which any of these types of arrays differs."""
     arrays = (t for t in types if isinstance(t, jax.core.ShapedArray))
     return frozenset().union(*(t.manual_axis_type.varying for t in arrays))
+
+
+def is_for_one_cpu_here(context: mlir.LoweringRuleContext) -> bool:
+    """Whether what is being lowered runs in this process, whole on each device."""
+    module = context.module_context
+    if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
+        return False
+    axes = module.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return all(n == 1 or x in axes.manual_axes for x, n in axes.mesh.shape.items())
+    return axes.num_devices == 1
 
 
 def _callers() -> Iterator[FrameType]:

@@ -12,21 +12,24 @@ from jaxopt_pd._kernels.repeats import (
 )
 from jaxopt_pd._kernels.sums import (
     Pooled,
+    add_merged,
     add_pooled,
     max_by,
     merge_pooled,
     sum_by,
     sum_repeats,
 )
-from jaxopt_pd._kernels.tables import add, add_distinct, put, put_distinct, take
+from jaxopt_pd._kernels.tables import add, add_distinct, fetch, put, put_distinct, take
 
 __all__ = [
     "Pooled",
     "Repeats",
     "add",
     "add_distinct",
+    "add_merged",
     "add_pooled",
     "compact",
+    "fetch",
     "find_repeats",
     "find_repeats_in_each",
     "if_aligned",

@@ -15,6 +15,9 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxopt_pd import _checks
+from jaxopt_pd._kernels.compiled import choice
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Flat = Callable[..., list[jax.Array]]
@@ -29,13 +32,16 @@ class Operation(Generic[Arguments, Result]):
     Attributes:
         definition: Plain JAX. It gives the types and the derivatives, and runs on CPUs.
         on_accelerators: The same, up to the rounding of sums.
+        compiled: Likewise, by the kernels for CPUs, where `choice` lets them run.
     """
 
     definition: Callable[Arguments, Result]
-    on_accelerators: Callable[Arguments, Result]
+    on_accelerators: Callable[Arguments, Result] | None = None
+    compiled: Callable[Arguments, Result] | None = None
 
     def __call__(self, *trees: Arguments.args, **options: Arguments.kwargs) -> Result:
-        return _call(self, tuple(options.items()), trees)
+        # Outside jit, a kernel would save less than it takes to load.
+        return _call(self, tuple(options.items()), _checks.is_tracing(), trees)
 
 
 class _Ways(NamedTuple):
@@ -43,15 +49,17 @@ class _Ways(NamedTuple):
 
     traced: core.ClosedJaxpr
     on_accelerators: Flat
+    compiled: Flat | None = None
 
     def definition(self, *arrays: jax.Array) -> list[jax.Array]:
         return list(core.jaxpr_as_fun(self.traced)(*arrays))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _call(
     operation: Operation[..., Result],
     options: tuple[tuple[str, object], ...],
+    is_staged: bool,
     trees: tuple[object, ...],
 ) -> Result:
     arrays, tree = jax.tree.flatten(trees)
@@ -64,14 +72,21 @@ def _call(
 
     definition = functools.partial(run, operation.definition)
     traced, shapes = jax.make_jaxpr(definition, return_shape=True)(*arrays)
-    ways = _Ways(traced, flat(operation.on_accelerators))
+    ways = _Ways(
+        traced,
+        flat(operation.on_accelerators or operation.definition),
+        flat(operation.compiled) if is_staged and operation.compiled else None,
+    )
     return jax.tree.structure(shapes).unflatten(operation_p.bind(*arrays, ways=ways))
 
 
 def _lower_for_a_cpu(
     context: mlir.LoweringRuleContext, *values: mlir.ir.Value, ways: _Ways
 ) -> Sequence[object]:
-    return mlir.lower_fun(ways.definition)(context, *values)
+    way = ways.definition
+    if ways.compiled:
+        way = choice.first_that_runs(context, ways.compiled, way)
+    return mlir.lower_fun(way)(context, *values)
 
 
 def _lower_for_an_accelerator(

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_pd import _arrays
 from jaxopt_pd._kernels import chunks, tables
+from jaxopt_pd._kernels.compiled import calls, choice
 
 Read = Callable[[jax.Array], jax.Array]
 pool_p = core.Primitive("pool")
@@ -86,24 +87,32 @@ def pool_at_once(
     return pool_from(_reader(table, **options), ids, weights, by_column=False)
 
 
-def _on_a_cpu(
-    table: jax.Array,
-    ids: jax.Array,
-    weights: jax.Array | None = None,
+def _lower_for_a_cpu(
+    context: mlir.LoweringRuleContext,
+    *values: mlir.ir.Value,
     **options: Unpack[_Options],
-) -> jax.Array:
-    by_column = chunks.is_worth_chunks(ids.size, _arrays.row_size(table))
-    return pool_from(_reader(table, **options), ids, weights, by_column=by_column)
+) -> Sequence[object]:
+    def plain(
+        table: jax.Array, ids: jax.Array, weights: jax.Array | None = None
+    ) -> jax.Array:
+        by_column = chunks.is_worth_chunks(ids.size, _arrays.row_size(table))
+        return pool_from(_reader(table, **options), ids, weights, by_column=by_column)
+
+    way = plain
+    if not options["casts"]:
+        compiled = functools.partial(calls.pool, fill=options["fill"])
+        way = choice.first_that_runs(context, compiled, plain)
+    return mlir.lower_fun(way, multiple_results=False)(context, *values)
 
 
 @functools.partial(jax.jit, static_argnames=("fill", "casts"))
-def _compiled(*operands: jax.Array, **options: Unpack[_Options]) -> jax.Array:
+def _jitted(*operands: jax.Array, **options: Unpack[_Options]) -> jax.Array:
     return pool_p.bind(*operands, **options)
 
 
 def _eagerly(*operands: jax.Array, **options: Unpack[_Options]) -> jax.Array:
     with jax.disable_jit(False):
-        return _compiled(*operands, **options)
+        return _jitted(*operands, **options)
 
 
 def _result_type(
@@ -161,7 +170,7 @@ def _transpose_by_weights(
 pool_p.def_impl(_eagerly)
 pool_p.def_abstract_eval(_result_type)
 mlir.register_lowering(pool_p, mlir.lower_fun(pool_at_once, multiple_results=False))
-mlir.register_lowering(pool_p, mlir.lower_fun(_on_a_cpu, multiple_results=False), "cpu")
+mlir.register_lowering(pool_p, _lower_for_a_cpu, "cpu")
 batching.primitive_batchers[pool_p] = _batch
 ad.primitive_jvps[pool_p] = _jvp
 ad.primitive_transposes[pool_p] = _transpose_by_weights

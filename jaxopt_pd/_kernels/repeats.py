@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxopt_pd import _arrays, _xla
 from jaxopt_pd._kernels import sorting, tables
+from jaxopt_pd._kernels.compiled import calls
 from jaxopt_pd._kernels.operation import Operation
 
 _SLOTS_PER_ID = 4
@@ -85,9 +86,16 @@ def _search_by_sorting(ids: jax.Array, *, num_slots: int | None = None) -> Repea
     return Repeats.of(ids, *sorting.by_sorting(ids))
 
 
-_search = Operation(_search_on_a_cpu, _search_by_sorting)
+def _search_by_kernel(ids: jax.Array, *, num_slots: int | None = None) -> Repeats:
+    order = lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)
+    return Repeats(*calls.search(ids), order)
+
+
+_search = Operation(_search_on_a_cpu, _search_by_sorting, _search_by_kernel)
 _search_each = Operation(
-    lambda stack: lax.map(_search_on_a_cpu, stack), jax.vmap(_search_by_sorting)
+    lambda stack: lax.map(_search_on_a_cpu, stack),
+    jax.vmap(_search_by_sorting),
+    _search_by_kernel,
 )
 
 

@@ -1,5 +1,7 @@
 """Summing the entries that have the same id."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxopt_pd import _arrays
 from jaxopt_pd._kernels import chunks, repeats, tables
+from jaxopt_pd._kernels.compiled import calls
 from jaxopt_pd._kernels.operation import Operation
 
 
@@ -23,18 +26,23 @@ class Pooled(NamedTuple):
 
     def root_mean_squares(self) -> jax.Array:
         """Of each row, at the cost of the vectors in use. They come from a merge."""
-
-        def step(_: None, vectors: jax.Array) -> tuple[None, jax.Array]:
-            return None, (vectors * vectors).mean(axis=tuple(range(1, vectors.ndim)))
-
-        in_use, row_size = self.sources.max() + 1, _arrays.row_size(self.vectors)
-        _, squares = chunks.in_chunks(step, None, self.vectors, in_use, row_size)
+        squares = _mean_squares(self.vectors, self.sources.max() + 1)
         squares = tables.take(squares, self.sources)
         # The root has no derivative at 0.
         roots = jnp.where(
             squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares))
         )
         return abs(self.weights) * roots
+
+
+def _mean_squares_in_chunks(vectors: jax.Array, count: jax.Array) -> jax.Array:
+    def step(_: None, vectors: jax.Array) -> tuple[None, jax.Array]:
+        return None, (vectors * vectors).mean(axis=tuple(range(1, vectors.ndim)))
+
+    return chunks.in_chunks(step, None, vectors, count, _arrays.row_size(vectors))[1]
+
+
+_mean_squares = Operation(_mean_squares_in_chunks, compiled=calls.mean_squares)
 
 
 def sum_by(
@@ -58,18 +66,30 @@ def max_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
 
 
 def _add_in_chunks(
-    table: jax.Array, ids: jax.Array, pooled: Pooled, order: jax.Array | None
+    table: jax.Array,
+    ids: jax.Array,
+    pooled: Pooled,
+    count: jax.Array | int | None,
+    *,
+    add: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
 ) -> jax.Array:
     def step(table: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, None]:
         ids, sources, weights = chunk
-        rows = Pooled(sources, weights, pooled.vectors).rows()
-        return tables.add(table, ids, rows), None
+        return add(table, ids, Pooled(sources, weights, pooled.vectors).rows()), None
 
+    entries = [ids, pooled.sources, pooled.weights]
+    return chunks.in_chunks(step, table, entries, count, _arrays.row_size(table))[0]
+
+
+def _add_in_turn(
+    table: jax.Array, ids: jax.Array, pooled: Pooled, order: jax.Array | None
+) -> jax.Array:
     row_size = _arrays.row_size(table)
     length = chunks.in_whole_chunks(len(ids), row_size)
-    entries = [_arrays.resize(x, length) for x in (ids, pooled.sources, pooled.weights)]
+    ids, sources, weights = (_arrays.resize(x, length) for x in (ids, *pooled[:2]))
     count = length if chunks.is_worth_chunks(length, row_size) else None
-    return chunks.in_chunks(step, table, entries, count, row_size)[0]
+    pooled = Pooled(sources, weights, pooled.vectors)
+    return _add_in_chunks(table, ids, pooled, count, add=tables.add)
 
 
 def _add_at_once(
@@ -78,7 +98,22 @@ def _add_at_once(
     return tables.add(table, ids, pooled.rows(), order)
 
 
-_add_pooled = Operation(_add_in_chunks, _add_at_once)
+def _add_by_kernel(
+    table: jax.Array,
+    ids: jax.Array,
+    pooled: Pooled,
+    _: jax.Array | None,
+    is_distinct: bool = False,
+) -> jax.Array:
+    given = pooled.vectors, pooled.sources, pooled.weights
+    return calls.write(table, ids, *given, method="add", is_distinct=is_distinct)
+
+
+_add_pooled = Operation(_add_in_turn, _add_at_once, _add_by_kernel)
+_add_merged = Operation(
+    functools.partial(_add_in_chunks, add=tables.add_distinct),
+    compiled=functools.partial(_add_by_kernel, is_distinct=True),
+)
 
 
 def add_pooled(
@@ -88,32 +123,63 @@ def add_pooled(
     return _add_pooled(table, ids, pooled, order)
 
 
-def merge_pooled(
+def add_merged(
+    table: jax.Array, ids: jax.Array, pooled: Pooled, count: jax.Array | None
+) -> jax.Array:
+    """`add_distinct` for what `merge_pooled` gave."""
+    return _add_merged(table, ids, pooled, count)
+
+
+def _sizes_of_a_merge(pooled: Pooled) -> tuple[int, int]:
+    """The entries and the vectors that it may need."""
+    length, row_size = len(pooled.sources), _arrays.row_size(pooled.vectors)
+    room = chunks.in_whole_chunks(len(pooled.vectors) + length // 2, row_size)
+    return chunks.in_whole_chunks(length, row_size), room
+
+
+def _merge(
     ids: jax.Array, found: repeats.Repeats, pooled: Pooled
 ) -> tuple[jax.Array, Pooled, jax.Array]:
-    """The distinct ids, in front of padding; the sum for each; and their count.
-
-    An id that occurs once keeps its bag's vector. Only repeated ids, at most one for
-    two entries, get a vector of their own.
-    """
-    num_vectors, row_size = len(pooled.vectors), _arrays.row_size(pooled.vectors)
+    length, room = _sizes_of_a_merge(pooled)
     first = found.first
     is_first = first == _arrays.positions(len(ids))
     repeats_of = jnp.where(is_first, -1, first)
     is_repeated = tables.put(
         jnp.zeros_like(is_first), repeats_of, jnp.ones_like(is_first)
     )
-    own_vector = num_vectors - 1 + repeats.running_count(is_repeated)
+    own_vector = len(pooled.vectors) - 1 + repeats.running_count(is_repeated)
 
-    places = _arrays.positions(
-        chunks.in_whole_chunks(num_vectors + len(ids) // 2, row_size)
-    )
+    places = _arrays.positions(room)
     vectors = tables.take(pooled.vectors, places, fill=0)  # quicker than a pad
     targets = tables.take(jnp.where(is_repeated, own_vector, -1), first, fill=-1)
     vectors = add_pooled(vectors, targets, pooled, found.order)
 
-    order, count = repeats.compact(is_first, chunks.in_whole_chunks(len(ids), row_size))
+    order, count = repeats.compact(is_first, length)
     sources = jnp.where(is_repeated, own_vector, pooled.sources)
     weights = jnp.where(is_repeated, 1, pooled.weights)
     merged = Pooled(tables.take(sources, order), tables.take(weights, order), vectors)
     return tables.take(ids, order, fill=-1), merged, count
+
+
+def _merge_by_kernel(
+    ids: jax.Array, found: repeats.Repeats, pooled: Pooled
+) -> tuple[jax.Array, Pooled, jax.Array]:
+    length, room = _sizes_of_a_merge(pooled)
+    ids, merged, count = calls.merge(
+        ids, found.first, *pooled, length=length, room=room
+    )
+    return ids, Pooled(*merged), count
+
+
+_merge_pooled = Operation(_merge, compiled=_merge_by_kernel)
+
+
+def merge_pooled(
+    ids: jax.Array, found: repeats.Repeats, pooled: Pooled
+) -> tuple[jax.Array, Pooled, jax.Array]:
+    """The distinct ids, in front of padding; the sum for each; and their count.
+
+    An id that occurs once keeps its bag's vector. Only repeated ids, at most one for
+    two entries, get a vector of their own. Vectors that no entry names hold anything.
+    """
+    return _merge_pooled(ids, found, pooled)

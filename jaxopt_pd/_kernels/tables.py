@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays
 from jaxopt_pd._arrays import explicit_sharding, replicated
 from jaxopt_pd._kernels import sorting
+from jaxopt_pd._kernels.compiled import calls
 from jaxopt_pd._kernels.operation import Operation
 
 
@@ -68,8 +69,26 @@ def _add_totals(
     return _scatter_without_atomics(table, *sorting.totals(*given), method="add")
 
 
-_write_distinct = Operation(_scatter, _scatter_without_atomics)
-_add = Operation(_add_in_turn, _add_totals)
+def _write_by_kernel(
+    table: jax.Array, ids: jax.Array, rows: jax.Array, *, method: str
+) -> jax.Array:
+    return calls.write(table, ids, rows, method=method, is_distinct=True)
+
+
+def _add_by_kernel(
+    table: jax.Array, ids: jax.Array, rows: jax.Array, order: jax.Array | None
+) -> jax.Array:
+    return calls.write(table, ids, rows, method="add", is_distinct=False)
+
+
+_fetch = Operation(take, compiled=calls.read)
+_write_distinct = Operation(_scatter, _scatter_without_atomics, _write_by_kernel)
+_add = Operation(_add_in_turn, _add_totals, _add_by_kernel)
+
+
+def fetch(table: ArrayLike, ids: jax.Array) -> jax.Array:
+    """`take` from a stored table. One that is computed would be formed whole."""
+    return _fetch(jnp.asarray(table), ids)
 
 
 def put(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:

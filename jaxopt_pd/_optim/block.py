@@ -51,7 +51,7 @@ class Block(NamedTuple):
     def gather(self, table: jax.Array) -> jax.Array:
         """The block's rows of `table`. Those that are not touched hold anything."""
         ids = self._ids_in(table)
-        return jnp.asarray(table) if ids is None else _kernels.take(table, ids)
+        return jnp.asarray(table) if ids is None else _kernels.fetch(table, ids)
 
     def scatter(
         self, table: jax.Array, rows: jax.Array, may_repeat: bool = False

@@ -320,11 +320,8 @@ def merge(rows: SparseRows) -> Merged:
         len(ids), int(np.prod(row_shape))
     ):
         return _merge_in_place(rows)
-    distinct, sums, count = _merge_pooled(ids, repeats_of(rows), pooled)
+    distinct, sums, count = _kernels.merge_pooled(ids, repeats_of(rows), pooled)
     return Merged(distinct, sums, count, len(ids))
-
-
-_merge_pooled = jax.jit(_kernels.merge_pooled)
 
 
 def _merge_in_place(rows: SparseRows) -> Merged:

@@ -83,11 +83,11 @@ $(VENV)/installed-%: pyproject.toml
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e .
+	$(@D)/bin/pip install -q -e '.[cpu]'
 	touch $@
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e . -r benchmarks/requirements.txt $(CUDA)
+	$(@D)/bin/pip install -q -e '.[cpu]' -r benchmarks/requirements.txt $(CUDA)
 	$(@D)/bin/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@

@@ -8,7 +8,16 @@ import platform
 
 from benchmarks import cases, race, report
 
-PACKAGES = ("jax ", "jax_privacy", "optax", "torch", "fbgemm", "tensorflow", "opacus")
+PACKAGES = (
+    "jax ",
+    "numba",
+    "jax_privacy",
+    "optax",
+    "torch",
+    "fbgemm",
+    "tensorflow",
+    "opacus",
+)
 
 
 def peers_on(platform: str) -> tuple[str, ...]:

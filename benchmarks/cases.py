@@ -1,5 +1,6 @@
 """Who races whom. Within a case, times are divided by that of the first contender."""
 
+import functools
 import pathlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ from benchmarks.race import ROUNDS, Contender
 MILLION = 10**6
 OTHER = ", other checkout"
 ROWWISE = "FBGEMM row-wise AdaGrad"
-LIFTED = f"{ROWWISE}, penalty lifted"
 
 
 class Case(NamedTuple):
@@ -52,32 +52,48 @@ def _click(rule: str, rows: int, model: str = "click_model") -> Contender:
     return _model(model, rule, rows=rows)
 
 
-def _rowwise(lifted: bool, function: str = "table", **sizes: Any) -> Contender:
-    rule = "EXACT_ROWWISE_ADAGRAD"
-    return _peer(f"in_fbgemm.{function}", rule=rule, lifted=lifted, **sizes)
+def _both_paths(name: str, ours: Contender) -> dict[str, Contender]:
+    return {name: ours, f"{name}, plain JAX": ours._replace(is_plain=True)}
+
+
+def _rowwise(function: str, **sizes: Any) -> dict[str, Contender]:
+    peer = functools.partial(_peer, f"in_fbgemm.{function}", **sizes)
+    return {
+        f"{ROWWISE}, {name}": peer(rule="EXACT_ROWWISE_ADAGRAD", lifted=lifted)
+        for name, lifted in (("as shipped", False), ("penalty lifted", True))
+    }
+
+
+def _elementwise(function: str, **sizes: Any) -> dict[str, Contender]:
+    peer = _peer(f"in_fbgemm.{function}", rule="EXACT_ADAGRAD", **sizes)
+    return {"FBGEMM AdaGrad": peer}
 
 
 def _torch(function: str, rule: str, **sizes: Any) -> dict[str, Contender]:
     return {f"torch.optim.{rule}": _peer(f"in_torch.{function}", rule=rule, **sizes)}
 
 
-def peers() -> Iterator[Case]:
+def _against_peers(function: str, title: str, **sizes: Any) -> Iterator[Case]:
     # PyTorch's Adam corrects by the global step, so only its first step is ours, and
     # FBGEMM's element-wise AdaGrad adds to its accumulator first, unlike Paddle's.
-    rowwise = {f"{ROWWISE}, as shipped": _rowwise(False), LIFTED: _rowwise(True)}
-    exact = _peer("in_fbgemm.table", rule="EXACT_ADAGRAD")
     for rule, others, checked_steps in [
-        ("rowwise_adagrad_v2", rowwise, 3),
-        ("elementwise_adagrad", {"FBGEMM AdaGrad": exact}, 0),
-        ("sparse_adam", _torch("table", "SparseAdam"), 1),
-        ("ftrl", {"TensorFlow FTRL": _peer("in_tensorflow.ftrl")}, 3),
+        ("rowwise_adagrad_v2", _rowwise(function, **sizes), 3),
+        ("elementwise_adagrad", _elementwise(function, **sizes), 0),
+        ("sparse_adam", _torch(function, "SparseAdam", **sizes), 1),
     ]:
-        for distribution in ("zipf", "uniform"):
-            sizes = {"rows": MILLION, "distribution": distribution}
-            contenders = {rule: _table(rule, **sizes)}
-            for name, peer in others.items():
-                contenders[name] = peer._replace(settings=peer.settings | sizes)
-            yield Case(f"{rule}, {distribution} ids", contenders, checked_steps)
+        ours = _both_paths(rule, _model(function, rule, **sizes))
+        yield Case(f"{rule}, {title}", ours | others, checked_steps)
+
+
+def peers() -> Iterator[Case]:
+    for distribution in ("zipf", "uniform"):
+        sizes = {"rows": MILLION, "distribution": distribution}
+        yield from _against_peers("table", f"{distribution} ids", **sizes)
+        contenders = _both_paths("ftrl", _table("ftrl", **sizes))
+        contenders["TensorFlow FTRL"] = _peer("in_tensorflow.ftrl", **sizes)
+        yield Case(f"ftrl, {distribution} ids", contenders, 3)
+    sizes = {"rows": MILLION, "tables": 26, "batch": 26 * 1024}
+    yield next(_against_peers("table", "26 tables", **sizes))
 
 
 def bags() -> Iterator[Case]:
@@ -86,16 +102,16 @@ def bags() -> Iterator[Case]:
         {"tables": 1, "rows": MILLION, "width": 128, "batch": 2048, "length": 40},
     ):
         shape = "{tables} x {rows:,} x {width}, {batch:,} bags of {length}"
-        shape, rule = shape.format(**sizes), "rowwise_adagrad_v2"
-        adagrad = {
-            f"{rule}, lookup": _model("bags", rule, **sizes),
-            f"{rule}, table[ids].sum(1)": _model("bags", rule, plain=True, **sizes),
-            LIFTED: _rowwise(True, "bags", **sizes),
-        }
-        yield Case(f"{rule}, {shape}", adagrad, 3)
-        adam = {"sparse_adam, lookup": _model("bags", "sparse_adam", **sizes)}
-        adam |= _torch("bags", "SparseAdam", **sizes)
-        yield Case(f"sparse_adam, {shape}", adam, 1)
+        rowwise, *others = _against_peers("bags", shape.format(**sizes), **sizes)
+        indexing = _model("bags", "rowwise_adagrad_v2", by_indexing=True, **sizes)
+        rowwise.contenders["rowwise_adagrad_v2, table[ids].sum(1)"] = indexing
+        yield from (rowwise, *others)
+
+
+def dlrm() -> Iterator[Case]:
+    sizes = {"tables": 26, "rows": 200_000, "width": 64, "batch": 1024, "length": 40}
+    ours = _both_paths("rowwise_adagrad_v2", _ours("dlrm", **sizes))
+    yield Case("A whole DLRM step", ours | _rowwise("dlrm", **sizes), 1)
 
 
 def chains() -> Iterator[Case]:
@@ -167,10 +183,10 @@ def renorm() -> Iterator[Case]:
 
 def rows() -> Iterator[Case]:
     for count in (1000, 10_000, 100_000, MILLION, 10 * MILLION, 40 * MILLION):
-        contenders = {
-            "rowwise_adagrad_v2": _table("rowwise_adagrad_v2", count),
-            LIFTED: _rowwise(True, rows=count),
-        }
+        contenders = _both_paths(
+            "rowwise_adagrad_v2", _table("rowwise_adagrad_v2", count)
+        )
+        contenders |= _rowwise("table", rows=count)
         if count <= 10 * MILLION:
             contenders["optax.adagrad"] = _table("optax.adagrad", count)
         yield Case(f"{count:,} rows", contenders)
@@ -269,6 +285,7 @@ def tiny() -> Iterator[Case]:
         "vocabulary": Contender("raw_ids.vocabulary", {"rows": 50_000}),
         "loading": Contender("raw_ids.load_table", {"rows": 99}),
         "bags": _model("bags", "rowwise_adagrad_v2", **sizes),
+        "dlrm": _ours("dlrm", **sizes),
         "chain": _table("chain of three in one sparse", 999, batch=64),
         "loop": _ours("loop", extra="global_norm", rows=999, batch=64),
         "compile": _model("compiling", "sparse_sgd", tables=1),
@@ -279,6 +296,7 @@ def tiny() -> Iterator[Case]:
 SUITES = {
     "peers": peers,
     "bags": bags,
+    "dlrm": dlrm,
     "chains": chains,
     "loop": loop,
     "click": click,

@@ -1,5 +1,6 @@
 """Our contenders, and the peers that run in JAX."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -119,14 +120,16 @@ def loop(extra: str, **sizes: Any) -> Runner:
     )
 
 
-def bags(rule: str, plain: bool = False, **sizes: Any) -> Runner:
+def bags(rule: str, by_indexing: bool = False, **sizes: Any) -> Runner:
     """A squared loss on the sum of each bag, taken by `lookup` or by plain indexing."""
     weights, ids, targets = w.bags(**sizes)
     params = [jnp.array(weights) for _ in targets]
     tx, grad = _optimizer(rule)
 
     def pool(table: jax.Array, ids: jax.Array) -> jax.Array:
-        return table[ids].sum(1) if plain else jpd.lookup(table, ids, combiner="sum")
+        if by_indexing:
+            return table[ids].sum(1)
+        return jpd.lookup(table, ids, combiner="sum")
 
     def loss(params: Any, ids: jax.Array, targets: jax.Array) -> jax.Array:
         parts = zip(params, ids, targets, strict=True)
@@ -135,6 +138,39 @@ def bags(rule: str, plain: bool = False, **sizes: Any) -> Runner:
     targets = jnp.asarray(targets)
     batches = [(jnp.asarray(batch), targets) for batch in ids]
     return _runner(tx, params, lambda *args: (grad(loss)(*args), {}), batches)
+
+
+def dlrm(**sizes: Any) -> Runner:
+    data = w.dlrm(**sizes)
+    params = {
+        "tables": [jnp.array(data.table) for _ in data.ids[0]],
+        "towers": [
+            [(jnp.array(x), jnp.zeros(x.shape[1])) for x in matrices]
+            for matrices in (data.bottom, data.top)
+        ],
+    }
+    groups = {"tables": jpd.rowwise_adagrad_v2(w.RATE), "towers": optax.sgd(w.RATE)}
+    tx = optax.partition(groups, {name: name for name in groups})
+
+    def tower(layers: Any, x: jax.Array) -> jax.Array:
+        for matrix, bias in layers[:-1]:
+            x = nn.relu(x @ matrix + bias)
+        return x @ layers[-1][0] + layers[-1][1]
+
+    def loss(params: Any, ids: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
+        x = nn.relu(tower(params["towers"][0], x))
+        pairs = zip(params["tables"], ids, strict=True)
+        stack = jnp.stack([x, *(jpd.lookup(*p, combiner="sum") for p in pairs)], 1)
+        left, right = np.triu_indices(stack.shape[1], 1)
+        products = (stack @ stack.mT)[:, left, right]
+        logits = tower(params["towers"][1], jnp.concatenate([x, products], 1))[:, 0]
+        return optax.sigmoid_binary_cross_entropy(logits, labels).mean()
+
+    rest = jnp.asarray(data.numbers), jnp.asarray(data.labels)
+    batches = [(jnp.asarray(batch), *rest) for batch in data.ids]
+    runner = _runner(tx, params, lambda *args: (jpd.grad(loss)(*args), {}), batches)
+    trained = runner.weights
+    return dataclasses.replace(runner, weights=lambda: trained()["tables"])
 
 
 class Tower(nn.Module):

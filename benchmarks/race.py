@@ -6,6 +6,7 @@ import functools
 import importlib
 import itertools
 import multiprocessing
+import os
 import pathlib
 import statistics
 import sys
@@ -28,12 +29,14 @@ class Contender(NamedTuple):
         function: `"module.function"`, within this package.
         settings: Its arguments.
         is_peer: Whether it is another library's.
+        is_plain: Whether ours runs without the CPU kernels.
         checkout: Another checkout, from which to import `jaxopt_pd`.
     """
 
     function: str
     settings: dict[str, Any]
     is_peer: bool = False
+    is_plain: bool = False
     checkout: pathlib.Path | None = None
 
 
@@ -85,6 +88,8 @@ def _import_from(checkout: pathlib.Path) -> None:
 
 
 def _start(contender: Contender, checked_steps: int) -> Any:
+    if contender.is_plain:
+        os.environ["JAXOPT_PD_KERNELS"] = "0"
     if contender.checkout:
         _import_from(contender.checkout)
     module, name = contender.function.split(".")

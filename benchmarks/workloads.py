@@ -1,7 +1,8 @@
 """The data of each benchmark, in NumPy, so that every contender gets the same."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,11 @@ RATE, L1, L2 = 0.05, 0.01, 0.01
 ADAM_EPS = 1e-3
 
 
-def ids(rows: int, shape: tuple[int, ...], distribution: str = "zipf") -> np.ndarray:
+def ids(
+    rows: int, shape: tuple[int, ...], distribution: str = "zipf", count: int = BATCHES
+) -> np.ndarray:
     """Batches of ids. Zipf has exponent 1.1, with its ranks spread over the table."""
-    rng, shape = np.random.default_rng(0), (BATCHES, *shape)
+    rng, shape = np.random.default_rng(0), (count, *shape)
     if distribution == "uniform":
         return rng.integers(0, rows, shape, np.int32)
     # One batch at a time, or the 64-bit ranks would set a contender's peak memory.
@@ -61,6 +64,44 @@ def bags(
     weights, targets = normal(rows, width, scale=0.1), normal(tables * batch, width)
     batches = ids(rows, (tables, batch, length))
     return weights, batches, targets.reshape(tables, batch, width)
+
+
+class Dlrm(NamedTuple):
+    """The towers are those of the DLRM paper's model for Criteo Kaggle.
+
+    Attributes:
+        table: The start of every table.
+        bottom: The matrices of the tower on the numbers.
+        top: Those of the tower on the products of all pairs of vectors.
+        ids: Batches of bags for each table, of any length from 1, padded with -1.
+    """
+
+    table: np.ndarray
+    bottom: list[np.ndarray]
+    top: list[np.ndarray]
+    ids: np.ndarray
+    numbers: np.ndarray
+    labels: np.ndarray
+
+
+def dlrm(tables: int, rows: int, width: int, batch: int, length: int) -> Dlrm:
+    def tower(*sizes: int) -> list[np.ndarray]:
+        return [normal(m, n, scale=m**-0.5) for m, n in itertools.pairwise(sizes)]
+
+    rng, batches = (
+        np.random.default_rng(4),
+        ids(rows, (tables, batch, length), count=16),
+    )
+    lengths = rng.integers(1, length + 1, (*batches.shape[:-1], 1))
+    batches[np.arange(length) >= lengths] = -1
+    return Dlrm(
+        normal(rows, width, scale=0.02),
+        tower(13, 512, 256, width),
+        tower(width + tables * (tables + 1) // 2, 512, 256, 1),
+        batches,
+        normal(batch, 13),
+        (rng.random(batch) < 0.25).astype(np.float32),
+    )
 
 
 def sample(tables: Sequence[Any]) -> np.ndarray:

@@ -84,6 +84,11 @@ def varying_axes(*types: jax.core.AbstractValue) -> frozenset[Hashable]:
     return frozenset().union(*(t.manual_axis_type.varying for t in arrays))
 
 
+def is_an_input(x: Any) -> bool:
+    """Whether `x` is an argument, as it came, of the function that is being staged."""
+    return type(x).__name__ == "DynamicJaxprTracer" and x.parent is None
+
+
 def is_for_one_cpu_here(context: mlir.LoweringRuleContext) -> bool:
     """Whether what is being lowered runs in this process, whole on each device."""
     module = context.module_context

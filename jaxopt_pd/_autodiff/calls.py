@@ -33,7 +33,7 @@ class Call:
     def of(cls, eqn: core.JaxprEqn) -> "Call":
         name, params = _borrowed.operation(eqn)
         if jaxprs.is_inlined(eqn):
-            return cls(name)
+            return cls(_borrowed.CALLS[0])
         if name == "cond":
             branches = len(params["branches"])
             return cls(name, branches=branches, has_effects=bool(eqn.effects))

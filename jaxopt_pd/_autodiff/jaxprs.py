@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
-from jaxopt_pd import _arrays, _borrowed
+from jaxopt_pd import _arrays, _borrowed, _kernels
 
 # The position of an equation: its index, and that of the body, at each level.
 Path = tuple[int, ...]
@@ -86,7 +86,7 @@ def bind(eqn: core.JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def is_inlined(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name in _borrowed.CALLS
+    return eqn.primitive.name in _borrowed.CALLS or bool(_kernels.stand_in_for(eqn))
 
 
 def bodies(eqn: core.JaxprEqn) -> Sequence[Body]:
@@ -94,6 +94,8 @@ def bodies(eqn: core.JaxprEqn) -> Sequence[Body]:
     name, params = _borrowed.operation(eqn)
     if name == "cond" and not params.get("branches_platforms"):
         return params["branches"]
+    if definition := _kernels.stand_in_for(eqn):
+        return [definition]
     if is_inlined(eqn) or name in ("scan", _borrowed.REMAT):
         return [params.get("jaxpr") or params["call_jaxpr"]]
     return []

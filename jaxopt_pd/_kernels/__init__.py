@@ -1,6 +1,7 @@
 """The few operations that touch a table or group ids. All others are built on them."""
 
 from jaxopt_pd._kernels.chunks import in_chunks, in_whole_chunks, is_worth_chunks
+from jaxopt_pd._kernels.operation import stand_in_for
 from jaxopt_pd._kernels.pooling import pool, pool_at_once, pool_from, pool_p
 from jaxopt_pd._kernels.repeats import (
     Repeats,
@@ -45,6 +46,7 @@ __all__ = [
     "put",
     "put_distinct",
     "running_count",
+    "stand_in_for",
     "sum_by",
     "sum_repeats",
     "take",

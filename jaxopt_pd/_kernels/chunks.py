@@ -14,12 +14,15 @@ from jax import lax
 from jax.extend import core
 
 from jaxopt_pd import _arrays, _checks, _xla
+from jaxopt_pd._kernels.compiled import calls
+from jaxopt_pd._kernels.operation import Operation
 
 Carry = TypeVar("Carry")
 Entries = TypeVar("Entries")
 Results = TypeVar("Results")
 # In numbers: the most in a chunk, and the fewest that are worth a loop.
 _CHUNK, _FEW = 2**16, 2**14
+_scratch = Operation(lambda _, shapes: _xla.scratch(shapes), compiled=calls.blank)
 
 
 def _chunk_length(length: int, row_size: int) -> int:
@@ -81,7 +84,8 @@ def in_chunks(
         axes = _arrays.axes_of((shapes, count))
         each, tree = jax.tree.flatten(shapes[1])
         whole = [jax.ShapeDtypeStruct((length, *x.shape[1:]), x.dtype) for x in each]
-        results = tree.unflatten(_xla.scratch(whole))
+        after = jax.tree.leaves((entries, count))
+        results = tree.unflatten(whole and _scratch(after, shapes=tuple(whole)))
         start = jax.tree.map(lambda x: _arrays.vary(x, axes), (carry, results))
         return lax.fori_loop(0, (count + size - 1) // size, body, start)
 

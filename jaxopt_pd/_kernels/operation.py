@@ -48,7 +48,7 @@ class _Ways(NamedTuple):
     """An operation on flat arrays of known types."""
 
     traced: core.ClosedJaxpr
-    on_accelerators: Flat
+    on_accelerators: Flat | None
     compiled: Flat | None = None
 
     def definition(self, *arrays: jax.Array) -> list[jax.Array]:
@@ -74,10 +74,19 @@ def _call(
     traced, shapes = jax.make_jaxpr(definition, return_shape=True)(*arrays)
     ways = _Ways(
         traced,
-        flat(operation.on_accelerators or operation.definition),
+        operation.on_accelerators and flat(operation.on_accelerators),
         flat(operation.compiled) if is_staged and operation.compiled else None,
     )
     return jax.tree.structure(shapes).unflatten(operation_p.bind(*arrays, ways=ways))
+
+
+def stand_in_for(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    """The definition of an operation, if it serves on every platform.
+
+    `grad` reads it in the operation's place, and so sees the lookups inside.
+    """
+    is_open = eqn.primitive is operation_p and not eqn.params["ways"].on_accelerators
+    return eqn.params["ways"].traced if is_open else None
 
 
 def _lower_for_a_cpu(
@@ -94,7 +103,7 @@ def _lower_for_an_accelerator(
 ) -> Sequence[object]:
     lengths = (n for x in ways.traced.in_avals for n in jnp.shape(x))
     is_open = any(map(jax.export.is_symbolic_dim, lengths))
-    way = ways.definition if is_open else ways.on_accelerators
+    way = ways.definition if is_open else ways.on_accelerators or ways.definition
     return mlir.lower_fun(way)(context, *values)
 
 
@@ -102,8 +111,8 @@ def _batch(
     arrays: Sequence[jax.Array], axes: Sequence[int | None], *, ways: _Ways
 ) -> tuple[list[jax.Array], list[int]]:
     traced = jax.make_jaxpr(jax.vmap(ways.definition, tuple(axes)))(*arrays)
-    ways = _Ways(traced, jax.vmap(ways.on_accelerators, tuple(axes)))
-    results = operation_p.bind(*arrays, ways=ways)
+    other = ways.on_accelerators and jax.vmap(ways.on_accelerators, tuple(axes))
+    results = operation_p.bind(*arrays, ways=_Ways(traced, other))
     return results, [0] * len(results)
 
 

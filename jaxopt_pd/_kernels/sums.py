@@ -54,9 +54,15 @@ def sum_by(
     return tables.add(zeros, segments, values, order)
 
 
+_sum_repeats = Operation(
+    lambda values, found: sum_by(values, found.first, len(found.first), found.order),
+    compiled=lambda values, found: calls.sum_repeats(values, found.first),
+)
+
+
 def sum_repeats(values: jax.Array, found: repeats.Repeats) -> jax.Array:
     """The sum for each id at its first position, and zeros elsewhere."""
-    return sum_by(values, found.first, len(found.first), found.order)
+    return _sum_repeats(_arrays.widen(values), found)
 
 
 def max_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays
+from jaxopt_pd import _arrays, _borrowed
 from jaxopt_pd._arrays import explicit_sharding, replicated
 from jaxopt_pd._kernels import sorting
 from jaxopt_pd._kernels.compiled import calls
@@ -87,8 +87,10 @@ _add = Operation(_add_in_turn, _add_totals, _add_by_kernel)
 
 
 def fetch(table: ArrayLike, ids: jax.Array) -> jax.Array:
-    """`take` from a stored table. One that is computed would be formed whole."""
-    return _fetch(jnp.asarray(table), ids)
+    """`take`, for a table that may be large."""
+    table = jnp.asarray(table)
+    # For a kernel, XLA would compute all of a table of which it computes a few rows.
+    return _fetch(table, ids) if _borrowed.is_an_input(table) else take(table, ids)
 
 
 def put(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:

@@ -68,8 +68,17 @@ def _call(
     call = jax.ffi.ffi_call(
         f"jaxopt_pd_{name}", results, input_output_aliases={0: 0} if in_place else {}
     )
-    for_a_thread = 1 if is_shared_by_row else 4
+    for_a_thread = 1 if is_shared_by_row else 16
     return call(*operands, settings=np.int64([number, pieces, for_a_thread, *settings]))
+
+
+def blank(after: Sequence[jax.Array], *, shapes: Sequence[Shape]) -> list[jax.Array]:
+    """Floats that hold anything. Memory that is never written is never mapped.
+
+    XLA would make equal calls once, and then copy. They differ by `after`.
+    """
+    _require(all(jnp.issubdtype(x.dtype, jnp.floating) for x in shapes))
+    return list(_call("blank", after, shapes))
 
 
 def read(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -125,7 +134,7 @@ def pool(
 ) -> jax.Array:
     """The weighted sums of rows over the last axis of `ids`."""
     _require(_is_float32(table) and ids.dtype == jnp.int32)
-    _require(weights is None or weights.shape == ids.shape)
+    _require(ids.size < 2**31 and (weights is None or weights.shape == ids.shape))
     bags = math.prod(ids.shape[:-1])
     filler = jnp.full(table.shape[1:], 0 if fill is None else fill, table.dtype)
     operands = [table, ids.reshape(bags, ids.shape[-1]), filler]
@@ -152,6 +161,12 @@ def search(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     shape = Shape(lists.shape, ids.dtype)
     first, distinct = _call("search", [lists], [shape, shape], pieces=pieces)
     return first.reshape(ids.shape), distinct.reshape(ids.shape)
+
+
+def sum_repeats(rows: jax.Array, first: jax.Array) -> jax.Array:
+    _require(_is_float32(rows) and _is_list(first) and rows.shape[:1] == first.shape)
+    sums = Shape(rows.shape, rows.dtype)
+    return _call("sum_repeats", [rows, first], [sums])[0]
 
 
 def merge(

@@ -1,5 +1,7 @@
 """The kernels that group ids. They are written as those of `rows.py` are."""
 
+from numba import float32
+
 from jaxopt_pd._kernels.compiled import machine
 from jaxopt_pd._kernels.compiled.frames import operand, result, share
 from jaxopt_pd._kernels.compiled.machine import choose, inlined, int32s
@@ -42,6 +44,19 @@ def search(frame: int, piece: int, pieces: int) -> int:
             first[i] = choose(row < 0, -1, holder)
             distinct[i] = choose((row >= 0) & (holder == i), row, -1)
     machine.free(memory)
+    return 1
+
+
+def sum_repeats(frame: int, piece: int, pieces: int) -> int:
+    rows, sums = operand(frame, 0), result(frame, 0)
+    first, size = int32s(operand(frame, 1).start), 4 * rows.row_size
+    machine.fill(sums.start, sums.length * size, 0)
+    for i in range(rows.length):
+        is_real = (first[i] >= 0) & (first[i] <= i)
+        to = sums.start + choose(is_real, first[i], i) * size
+        machine.add_scaled(
+            to, choose(is_real, rows.start + i * size, to), float32(1), size
+        )
     return 1
 
 

@@ -17,11 +17,13 @@ from jaxopt_pd._kernels.compiled import frames, groups, rows
 KERNELS = {
     kernel.__name__: kernel
     for kernel in (
+        rows.blank,
         rows.read,
         rows.write,
         rows.pool,
         rows.mean_squares,
         groups.search,
+        groups.sum_repeats,
         groups.plan_merge,
     )
 }

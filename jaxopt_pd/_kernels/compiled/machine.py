@@ -162,7 +162,7 @@ def prefetch(address: int, size: int) -> None:
     """Asks for the start of a row, after which the processor runs ahead by itself."""
     for offset in range(0, min(size, 8 * LINE), LINE):
         _prefetch(address + offset)
-    if size % LINE:
+    if size % LINE and size > 4:
         _prefetch(address + size - 1)
 
 

@@ -17,14 +17,9 @@ from jaxopt_pd._kernels.compiled.frames import (
 )
 from jaxopt_pd._kernels.compiled.machine import choose, floats, inlined, int32s
 
-_QUEUE = 2048
+# In entries: how early a row is asked for, and how many are picked out at a time.
+_AHEAD, _QUEUE = 32, 2048
 _queue = machine.on_the_stack(4 * _QUEUE)
-
-
-@inlined
-def _rows_ahead(size: int) -> int:
-    """How early to ask for a row of `size` bytes."""
-    return max(min(4096 // size, 24), 8)
 
 
 @inlined
@@ -32,13 +27,28 @@ def _nearest(table: Buffer, row: int, size: int) -> int:
     return table.start + min(max(row, 0), table.length - 1) * size
 
 
+@inlined
+def _read(
+    table: Buffer,
+    ids: machine.Pointer[int],
+    rows: Buffer,
+    start: int,
+    stop: int,
+    size: int,
+) -> None:
+    for i in range(start, stop):
+        machine.prefetch(_nearest(table, ids[min(i + _AHEAD, stop - 1)], size), size)
+        machine.copy(rows.start + i * size, _nearest(table, ids[i], size), size)
+
+
 def read(frame: int, piece: int, pieces: int) -> int:
     table, rows = operand(frame, 0), result(frame, 0)
     ids, size = int32s(operand(frame, 1).start), table.row_size * setting(frame, 0)
-    (start, stop), ahead = share(rows.length, piece, pieces), _rows_ahead(size)
-    for i in range(start, stop):
-        machine.prefetch(_nearest(table, ids[min(i + ahead, stop - 1)], size), size)
-        machine.copy(rows.start + i * size, _nearest(table, ids[i], size), size)
+    start, stop = share(rows.length, piece, pieces)
+    if size == 4:
+        _read(table, ids, rows, start, stop, 4)  # LLVM drops the loops over a row.
+    else:
+        _read(table, ids, rows, start, stop, size)
     return 1
 
 
@@ -57,7 +67,7 @@ def write(frame: int, piece: int, pieces: int) -> int:
     start, stop, owner, owners = 0, listed.length, piece, pieces
     if setting(frame, 2):
         (start, stop), owner, owners = share(listed.length, piece, pieces), 0, 1
-    queue, ahead = int32s(_queue()), _rows_ahead(size)
+    queue = int32s(_queue())
     while start < stop:
         # Picking out the entries first leaves the second loop no branch to mispredict.
         count = 0
@@ -65,9 +75,9 @@ def write(frame: int, piece: int, pieces: int) -> int:
             row, queue[count] = ids[start], start
             count += (row >= 0) & (row < table.length) & (_owner(row, owners) == owner)
             start += 1
-        for k in range(-ahead, count):
-            if k + ahead < count:
-                machine.prefetch(table.start + ids[queue[k + ahead]] * size, size)
+        for k in range(-_AHEAD, count):
+            if k + _AHEAD < count:
+                machine.prefetch(table.start + ids[queue[k + _AHEAD]] * size, size)
             if k < 0:
                 continue
             i = queue[k]
@@ -95,13 +105,13 @@ def pool(frame: int, piece: int, pieces: int) -> int:
     filler, clips = operand(frame, 2).start, setting(frame, 0) != 0
     is_weighted = num_operands(frame) > 3
     weights = floats(operand(frame, 3).start if is_weighted else 0)
-    (start, stop), ahead = share(bags.length, piece, pieces), _rows_ahead(size)
+    start, stop = share(bags.length, piece, pieces)
     last = stop * length - 1
     for bag in range(start, stop):
         to = sums.start + bag * size
         machine.fill(to, size, 0)
         for i in range(bag * length, (bag + 1) * length):
-            later = ids[min(i + ahead, last)]
+            later = ids[min(i + _AHEAD, last)]
             machine.prefetch(_row_or(filler, table, later, size, clips), size)
             row = _row_or(filler, table, ids[i], size, clips)
             machine.add_scaled(to, row, weights[i] if is_weighted else float32(1), size)
@@ -116,4 +126,9 @@ def mean_squares(frame: int, piece: int, pieces: int) -> int:
         if i < count:
             total = machine.sum_of_squares(vectors.start + i * size, size)
             means[i] = total / float32(vectors.row_size)
+    return 1
+
+
+def blank(frame: int, piece: int, pieces: int) -> int:
+    """Leaves its results as they are."""
     return 1

@@ -20,13 +20,12 @@ from jaxopt_pd._kernels.sums import (
     sum_by,
     sum_repeats,
 )
-from jaxopt_pd._kernels.tables import add, add_distinct, fetch, put, put_distinct, take
+from jaxopt_pd._kernels.tables import add, fetch, put, put_distinct, take
 
 __all__ = [
     "Pooled",
     "Repeats",
     "add",
-    "add_distinct",
     "add_merged",
     "add_pooled",
     "compact",

@@ -1,7 +1,7 @@
 """Summing the entries that have the same id."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -74,16 +74,17 @@ def max_by(values: jax.Array, segments: jax.Array, size: int) -> jax.Array:
 def _add_in_chunks(
     table: jax.Array,
     ids: jax.Array,
-    pooled: Pooled,
+    values: jax.Array | Pooled,
     count: jax.Array | int | None,
-    *,
-    add: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+    add: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = tables.add_distinct,
 ) -> jax.Array:
-    def step(table: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, None]:
-        ids, sources, weights = chunk
-        return add(table, ids, Pooled(sources, weights, pooled.vectors).rows()), None
+    def step(table: jax.Array, chunk: Sequence[jax.Array]) -> tuple[jax.Array, None]:
+        ids, rows, *weights = chunk
+        if isinstance(values, Pooled):
+            rows = Pooled(rows, weights[0], values.vectors).rows()
+        return add(table, ids, rows), None
 
-    entries = [ids, pooled.sources, pooled.weights]
+    entries = [ids, *values[:2]] if isinstance(values, Pooled) else [ids, values]
     return chunks.in_chunks(step, table, entries, count, _arrays.row_size(table))[0]
 
 
@@ -95,7 +96,7 @@ def _add_in_turn(
     ids, sources, weights = (_arrays.resize(x, length) for x in (ids, *pooled[:2]))
     count = length if chunks.is_worth_chunks(length, row_size) else None
     pooled = Pooled(sources, weights, pooled.vectors)
-    return _add_in_chunks(table, ids, pooled, count, add=tables.add)
+    return _add_in_chunks(table, ids, pooled, count, tables.add)
 
 
 def _add_at_once(
@@ -107,18 +108,17 @@ def _add_at_once(
 def _add_by_kernel(
     table: jax.Array,
     ids: jax.Array,
-    pooled: Pooled,
+    values: jax.Array | Pooled,
     _: jax.Array | None,
     is_distinct: bool = False,
 ) -> jax.Array:
-    given = pooled.vectors, pooled.sources, pooled.weights
+    given = [values.vectors, *values[:2]] if isinstance(values, Pooled) else [values]
     return calls.write(table, ids, *given, method="add", is_distinct=is_distinct)
 
 
 _add_pooled = Operation(_add_in_turn, _add_at_once, _add_by_kernel)
 _add_merged = Operation(
-    functools.partial(_add_in_chunks, add=tables.add_distinct),
-    compiled=functools.partial(_add_by_kernel, is_distinct=True),
+    _add_in_chunks, compiled=functools.partial(_add_by_kernel, is_distinct=True)
 )
 
 
@@ -130,10 +130,13 @@ def add_pooled(
 
 
 def add_merged(
-    table: jax.Array, ids: jax.Array, pooled: Pooled, count: jax.Array | None
+    table: jax.Array,
+    ids: jax.Array,
+    values: jax.Array | Pooled,
+    count: jax.Array | None,
 ) -> jax.Array:
-    """`add_distinct` for what `merge_pooled` gave."""
-    return _add_merged(table, ids, pooled, count)
+    """`add_distinct`, with `count` as for `in_chunks`."""
+    return _add_merged(table, ids, values, count)
 
 
 def _sizes_of_a_merge(pooled: Pooled) -> tuple[int, int]:

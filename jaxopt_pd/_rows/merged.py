@@ -105,15 +105,14 @@ class Merged:
 
     def add_to(self, table: jax.Array, ids_to_write: jax.Array) -> jax.Array:
         """Writes each row once, so that a 16-bit weight is rounded once."""
-        if isinstance(self.values, Pooled) and _arrays.has_full_precision(table.dtype):
+        if not isinstance(self.values, Move) and _arrays.has_full_precision(
+            table.dtype
+        ):
             return _kernels.add_merged(table, ids_to_write, self.values, self.count)
 
         def write(
             table: jax.Array, chunk: Merged, ids: jax.Array
         ) -> tuple[jax.Array, None]:
-            sets = isinstance(chunk.values, Move)
-            if not sets and _arrays.has_full_precision(table.dtype):
-                return _kernels.add_distinct(table, ids, chunk.rows()), None
             old = _arrays.widen(_kernels.fetch(table, chunk.ids))
             if isinstance(chunk.values, Move):
                 new = chunk.values.applied_to(old)

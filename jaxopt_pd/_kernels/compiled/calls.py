@@ -12,7 +12,7 @@ from jaxopt_pd._kernels.compiled import choice
 
 Shape = jax.ShapeDtypeStruct
 # A piece of work is worth a thread from this many cache lines.
-_LINES_IN_A_PIECE = 4096
+_LINES_IN_A_PIECE = 1024
 
 
 def _require(condition: bool) -> None:

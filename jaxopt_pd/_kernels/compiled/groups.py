@@ -6,7 +6,6 @@ from jaxopt_pd._kernels.compiled import machine
 from jaxopt_pd._kernels.compiled.frames import operand, result, share
 from jaxopt_pd._kernels.compiled.machine import choose, inlined, int32s
 
-_SLOTS_PER_ID = 4
 _BITS_OF_ONE = 0x3F800000
 
 
@@ -21,7 +20,8 @@ def search(frame: int, piece: int, pieces: int) -> int:
     """Keeps the first position of each id in a hash table. 0 if there is no memory."""
     lists, bits = operand(frame, 0), 1
     length = lists.row_size
-    while 1 << bits < _SLOTS_PER_ID * length and bits < 32:
+    # Four slots for an id make few collisions, but a long list would leave the cache.
+    while 1 << bits < min(4 * length, max(2 * length, 2**17)):
         bits += 1
     memory = machine.allocate(4 << bits)
     if not memory:
@@ -34,6 +34,7 @@ def search(frame: int, piece: int, pieces: int) -> int:
         distinct = int32s(result(frame, 1).start + offset)
         machine.fill(memory, 4 << bits, -1)
         for i in range(length):
+            machine.prefetch(memory + 4 * _slot(ids[min(i + 16, length - 1)], bits), 4)
             row = ids[i]
             slot = _slot(row, bits)
             holder = choose(board[slot] < 0, i, board[slot])

@@ -16,9 +16,13 @@ from jaxopt_pd._kernels.operation import Operation
 
 def take(table: ArrayLike, ids: jax.Array, *, fill: float | None = None) -> jax.Array:
     """Rows `ids`. Padding reads as `fill`, or without one as the nearest row."""
-    sharding = explicit_sharding(table) or explicit_sharding(ids)
-    if sharding is not None:
-        sharding = sharding.update(spec=jax.typeof(ids).sharding.spec)
+    # Under vmap, types do not show that a batch is split, so any explicit mesh counts.
+    meshes = (jax.typeof(x).sharding.mesh for x in (table, ids))
+    mesh, sharding = next((x for x in meshes if x.explicit_axes), None), None
+    if mesh is not None:
+        if not jnp.ndim(ids):  # JAX would slice, and ignore the sharding.
+            return take(table, jnp.expand_dims(ids, 0), fill=fill)[0]
+        sharding = jax.NamedSharding(mesh, jax.typeof(ids).sharding.spec)
     at = jnp.asarray(table).at[ids]
     return at.get(
         mode="clip" if fill is None else "fill",

@@ -122,3 +122,21 @@ def test_offsets_that_cannot_be_refused_give_nan():
     pool = jax.jit(lambda x: jpd.lookup(TABLE, [0, 1, 2], combiner="sum", offsets=x))
     assert pool(np.array([0, 2]))[:, 0].tolist() == [4, 8]
     assert np.isnan(pool(np.array([2, 1]))).all()
+
+
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("d")])
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_examples_that_are_split_over_an_explicit_mesh(spec, shape):
+    rng = np.random.default_rng(0)
+    table, ids = rng.normal(size=(40, 4)).astype("f4"), rng.integers(0, 40, (8, *shape))
+    grad = jpd.per_example_grad(lambda t, i: (jpd.lookup(t, i) ** 2).sum() / 2)
+
+    @jax.jit
+    def total(table, ids):
+        (rows,) = jpd.privacy.clipped_sum(grad(table, ids, mask=None), 1e6).sums
+        return rows.to_dense()
+
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))):
+        actual = total(jax.device_put(table, spec), jax.device_put(ids, jax.P("d")))
+    expected = table * np.bincount(ids.ravel(), minlength=40)[:, None]
+    np.testing.assert_allclose(actual, expected, 1e-5)

@@ -15,11 +15,11 @@ from jaxopt_pd import _arrays, _kernels
 from jaxopt_pd._autodiff.reads import Folded, Lookup, Record
 from jaxopt_pd._autodiff.survey import Use
 
-# Fewer numbers than this are cheap in any form.
-_SMALL = 2**16
+# Fewer numbers than these are cheap in any form: in a batch, and in one example.
+_SMALL, _SMALL_EXAMPLE = 2**16, 2**8
 
 
-def fold_if_cheaper(uses: Sequence[Use]) -> list[Use]:
+def fold_if_cheaper(uses: Sequence[Use], *, per_example: bool) -> list[Use]:
     """The reads among the uses of one leaf."""
     plain = [(math.prod(u.loops), u.read) for u in uses if type(u.read) is Lookup]
     table = taps = slices = slices_at_once = passes = 0
@@ -29,7 +29,8 @@ def fold_if_cheaper(uses: Sequence[Use]) -> list[Use]:
         slices += turns * read.terms * math.prod(read.sizes)
         slices_at_once += read.terms * math.prod(read.sizes)
         passes = max(passes, turns)
-    saves_memory = taps > max(2 * (table + slices_at_once), _SMALL)
+    small = _SMALL_EXAMPLE if per_example else _SMALL
+    saves_memory = taps > max(2 * (table + slices_at_once), small)
     # In a loop, JAX passes over the table at every turn.
     is_worth_it = saves_memory and (taps >= table * passes or taps > 16 * slices)
     return [

@@ -110,7 +110,10 @@ class TappedLoss:
         """`fetch` replaces the function that reads the rows of some leaves."""
         program, fetch = self.program, fetch or {}
         chosen = [i for i, flag in enumerate(tapped) if flag]
-        reads = {i: folding.fold_if_cheaper(program.uses[i]) for i in chosen}
+        reads = {
+            i: folding.fold_if_cheaper(program.uses[i], per_example=per_example)
+            for i in chosen
+        }
         uses = {use.path: use for i in chosen for use in reads[i]}
         located = uses | {u.gather_path: u for u in uses.values() if u.gather_path}
         views = {

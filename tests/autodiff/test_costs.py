@@ -386,3 +386,16 @@ def test_debug_nans_passes_a_healthy_flax_embed(wrap):
     with jax.debug_nans():
         result = wrap(step)(params)
     assert_close(result, apply(RULE, jax.grad(loss)(params), RULE.init(params), params))
+
+
+def test_a_position_bias_costs_each_example_no_row_for_each_offset():
+    loss = lambda bias, offsets: jnp.sin(bias[jnp.arange(4)[:, None], offsets]).sum()
+
+    def clipped(bias, offsets):
+        grads = jpd.per_example_grad(loss)(bias, offsets, mask=None)
+        return jpd.privacy.clipped_sum(grads, 1.0)
+
+    bias, offsets = jnp.ones((4, 64)), jnp.ones((256, 200), jnp.int32)
+    assert (
+        temp_bytes(clipped, bias, offsets, donate=()) < offsets.size * bias.nbytes / 4
+    )

@@ -29,6 +29,7 @@ cells, error = run_all()
 assert error is None, error
 printed = "".join(output.get("text", "") for output in cells[1].outputs)
 assert f"jax {metadata.version('jax')} on [" in printed, printed
+assert "The CPU kernel" not in str(cells), "Numba failed to compile a kernel."
 for name in ("jaxlib", "jax-cuda12-plugin", "jax-cuda12-pjrt"):
     assert metadata.version(name) == metadata.version("jax"), name
 print(f"{path} ran after one restart.")

@@ -12,6 +12,12 @@ INSTALLERS = [cell.partition("\nimport jax\n")[0] for cell in CELLS]
 CUDA = {"jax-cuda12-plugin": "0.7.2"}
 
 
+def definitions():
+    cell = {}
+    exec(INSTALLERS[0].partition("\nif not is_ready")[0], cell)
+    return cell
+
+
 def test_all_notebooks_install_alike():
     assert len(INSTALLERS) == 5
     assert len(set(INSTALLERS)) == 1
@@ -27,12 +33,20 @@ def test_all_notebooks_install_alike():
         (
             {"jax": "0.11.1", "jax-cuda13-plugin": "0.11.1"},
             True,
-            "jax[cuda13]==0.11.1 flax",
+            "jax[cuda13]==0.11.1 flax>=0.12",
         ),
     ],
 )
 def test_jax_flax_and_the_plugin_match(installed, has_card, expected, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda _: has_card)
-    cell = {}
-    exec(INSTALLERS[0], cell)
-    assert cell["requirements"](installed)[:2] == expected.split()
+    assert definitions()["requirements"](installed)[:2] == expected.split()
+
+
+def test_a_part_that_is_missing_or_stale_is_installed():
+    cell = definitions()
+    whole = dict.fromkeys(["jaxopt-pd", "jaxlib", "flax", *cell["OTHERS"]], "0.10.2")
+    assert cell["is_ready"](whole)
+    assert not cell["is_ready"](whole | CUDA)
+    assert not cell["is_ready"]({"jaxopt-pd": "0.1.0", "jaxlib": "0.10.2"})
+    assert cell["SOURCE"] in cell["requirements"]({})
+    assert cell["SOURCE"] not in cell["requirements"](whole)

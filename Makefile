@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 GPU_VENV ?= .venv-gpu
 CHIPS ?= h100 v5e
+COMMA = ,
+IS_TINY = $(filter 1,$(TINY))
 CUDA = $(if $(shell command -v nvidia-smi),'jax[cuda13]')
 
 .PHONY: demo test lint docs notebooks wheel bench bench-tiny porting chips gpu colab
@@ -48,9 +50,10 @@ chips: $(CHIPS:%=.venv-chips/installed-for-%)
 
 # Checks the steps on a card, and times them. With TINY=1 a CPU will do.
 gpu: $(GPU_VENV)/installed-with-torch
-	JAXOPT_PD_OPTIMIZED=$(if $(TINY),,1) $(GPU_VENV)/bin/python -m pytest -q \
-		tests/accelerators/test_agreement.py $(if $(TINY),-k sparse_adam)
-	$(GPU_VENV)/bin/python -m benchmarks $(if $(TINY),tiny-gpu --rounds 1,gpu)
+	$(if $(IS_TINY),,JAX_PLATFORMS=cuda$(COMMA)cpu JAXOPT_PD_OPTIMIZED=1) \
+		$(GPU_VENV)/bin/python -m pytest -q \
+		tests/accelerators/test_agreement.py $(if $(IS_TINY),-k sparse_adam)
+	$(GPU_VENV)/bin/python -m benchmarks $(if $(IS_TINY),tiny-gpu --rounds 1,gpu)
 
 # Runs a notebook from its first cell, among Colab's versions. PYTHON must be 3.13.
 colab:

@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 
@@ -27,7 +28,9 @@ def test_auc_is_the_mann_whitney_statistic():
 def test_it_reaches_its_auc(arguments, least, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["demo", *arguments])
     main()
-    last_line = capsys.readouterr().out.splitlines()[-1]
+    *lines, last_line = capsys.readouterr().out.splitlines()
+    path = "plain JAX" if os.getenv("JAXOPT_PD_KERNELS") == "0" else "the CPU kernels"
+    assert arguments or f"Running {path} on cpu" in lines
     assert float(re.match(r"test AUC (\S+), log loss", last_line)[1]) >= least
 
 

@@ -15,7 +15,6 @@ from jaxopt_pd.demo import _model
 from jaxopt_pd.demo._flights import load_flights
 
 BATCH_SIZE = 256
-Step = Callable[..., tuple[_model.Params, optax.OptState]]
 
 
 def tuned_rule() -> optax.GradientTransformation:
@@ -26,7 +25,7 @@ def make_step(
     grad: Callable[..., Callable[..., optax.Updates]],
     tx: optax.GradientTransformation,
     loss: Callable[..., jax.Array] = _model.loss,
-) -> Step:
+) -> jax.stages.Wrapped:
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(
         params: _model.Params,
@@ -47,6 +46,10 @@ def train(epochs: int, num_rows: int = 2**20) -> None:
     tx = tuned_rule()
     params = _model.init(jax.random.key(0), num_rows)
     state, step = tx.init(params), make_step(jpd.grad, tx)
+    program = step.lower(params, state, ids[:BATCH_SIZE], late[:BATCH_SIZE]).as_text()
+    has_kernels = "custom_call @jaxopt_pd" in program
+    path = "the CPU kernels" if has_kernels else "plain JAX"
+    print(f"Running {path} on {jax.devices()[0].device_kind}")
     rng = np.random.default_rng(0)
     for epoch in range(1, epochs + 1):
         order = rng.permutation(len(late))[len(late) % BATCH_SIZE :]
@@ -54,7 +57,9 @@ def train(epochs: int, num_rows: int = 2**20) -> None:
             params, state = step(params, state, ids[rows], late[rows])
         print(f"epoch {epoch}: validation {_model.report(params, validation)}")
 
-    def milliseconds(step: Step, tx: optax.GradientTransformation) -> float:
+    def milliseconds(
+        step: jax.stages.Wrapped, tx: optax.GradientTransformation
+    ) -> float:
         params = _model.init(jax.random.key(0), num_rows)
         state, times = tx.init(params), []
         for rows in rng.choice(len(late), (30, BATCH_SIZE)):

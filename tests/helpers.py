@@ -1,4 +1,6 @@
+import os
 import pathlib
+from unittest import mock
 
 import jax
 import numpy as np
@@ -75,3 +77,9 @@ def compile_as_on_accelerators(function, *arguments):
     options = mlir.LoweringParameters(override_lowering_rules=rules)
     traced = jax.jit(function).trace(*arguments)
     return traced.lower(_private_parameters=options).compile()
+
+
+def compile_for_a_cpu(function, *arguments, kernels):
+    """With the CPU kernels or without. A new function is lowered anew."""
+    with mock.patch.dict(os.environ, JAXOPT_PD_KERNELS=str(int(kernels))):
+        return jax.jit(lambda *given: function(*given)).lower(*arguments).compile()

@@ -81,3 +81,11 @@ def test_the_stack_shows_a_cond_and_the_place_in_a_chain():
     lax.cond(True, lambda: tx.update(X, tx.init(X))[0], lambda: X)
     note(X)
     assert seen == [(True, False), (True, True), (False, False)]
+
+
+def test_an_input_is_told_from_what_is_computed():
+    def check(x):
+        assert _borrowed.is_an_input(x)
+        assert not _borrowed.is_an_input(2 * x)
+
+    jax.eval_shape(check, X)

@@ -1,0 +1,168 @@
+"""Where the CPU kernels run, and that all else still works beside them."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+
+import jaxopt_pd as jpd
+from jaxopt_pd._kernels.compiled import calls, choice, loading
+from tests.helpers import apply, assert_close, compile_for_a_cpu, temp_bytes
+
+RNG = np.random.default_rng(0)
+TABLE = RNG.normal(size=(4000, 16)).astype(np.float32)
+IDS = (RNG.zipf(1.2, (128, 12)) % 4001 - 1).astype(np.int32)
+
+
+@pytest.fixture(autouse=True)
+def _kernels_are_on(monkeypatch):
+    monkeypatch.setenv("JAXOPT_PD_KERNELS", "1")
+
+
+def loss(table, ids):
+    return jnp.sin(jpd.lookup(table, ids, combiner="sum")).mean()
+
+
+def step(table, ids, rate=0.1, axis_name=None, rule=jpd.rowwise_adagrad):
+    tx, grads = rule(100 * rate), jpd.grad(loss)(table, ids)
+    grads = jpd.pmean(grads, axis_name) if axis_name else grads
+    return apply(tx, grads, tx.init(table), table)[0]
+
+
+def has_kernels(function, *arguments):
+    return "@jaxopt_pd" in jax.jit(function).lower(*arguments).as_text()
+
+
+def in_plain_jax(function, *arguments):
+    return compile_for_a_cpu(function, *arguments, kernels=False)(*arguments)
+
+
+def mesh_of(kind):
+    return jax.make_mesh((4,), ("d",), (kind,), devices=jax.devices("cpu"))
+
+
+def test_each_device_of_a_map_runs_them():
+    on_device = lambda table, ids: step(table, ids, axis_name="d")
+    mesh, expected = mesh_of(jax.sharding.AxisType.Auto), in_plain_jax(step, TABLE, IDS)
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+    assert has_kernels(mapped, TABLE, IDS)
+    assert_close(jax.jit(mapped)(TABLE, IDS), expected)
+    mapped, ids = jax.pmap(on_device, "d", in_axes=(None, 0)), IDS.reshape(4, -1, 12)
+    assert "@jaxopt_pd" in mapped.lower(TABLE, ids).as_text()
+    assert_close(np.asarray(mapped(TABLE, ids))[3], expected)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_sharded_table_takes_the_plain_path(kind):
+    expected = jax.jit(step)(TABLE, IDS)
+    with jax.set_mesh(mesh_of(jax.sharding.AxisType[kind])):
+        table = jax.device_put(TABLE, P("d"))
+        assert not has_kernels(step, table, IDS)
+        assert_close(jax.jit(step)(table, IDS), expected)
+
+
+def test_an_exported_step_needs_no_kernel():
+    jitted = jax.jit(step)
+    assert has_kernels(jitted, TABLE, IDS)
+    exported = jax.export.export(jitted)(TABLE, IDS)
+    assert "@jaxopt_pd" not in exported.mlir_module()
+    assert_close(exported.call(TABLE, IDS), jitted(TABLE, IDS))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda table, ids: jax.vmap(step, (None, 0))(table, ids.reshape(2, -1, 12)),
+        lambda table, ids: jax.grad(lambda r: loss(step(table, ids, r), ids))(0.1),
+        jax.grad(lambda t, ids: loss(step(t, ids, rule=jpd.elementwise_adagrad), ids)),
+        lambda table, ids: step(table.astype(jnp.bfloat16), ids),
+    ],
+    ids=["vmap", "by the rate", "by the table", "bfloat16"],
+)
+def test_a_transformed_step(function):
+    assert_close(
+        jax.jit(function)(TABLE, IDS), in_plain_jax(function, TABLE, IDS), 1e-4
+    )
+
+
+def test_float64_is_not_narrowed():
+    with jax.enable_x64():
+        table = TABLE.astype(np.float64) / 3
+        expected = in_plain_jax(step, table, IDS)
+        assert_close(jax.jit(step)(table, IDS), expected, 1e-13)
+
+
+@pytest.mark.parametrize(
+    "rest", [jpd.renorm_rows(1.0), jpd.sparse(optax.clip_by_global_norm(0.1))]
+)
+def test_what_a_loop_leaves_blank_reaches_no_result(rest, monkeypatch):
+    rule = lambda rate: optax.apply_if_finite(optax.chain(jpd.sparse_adam(), rest), 1)
+    function = lambda table, ids: step(table, ids, rule=rule)
+    expected, call, names = in_plain_jax(function, TABLE, IDS), calls._call, []
+
+    def with_nan(name, *arguments, **options):
+        results = call(name, *arguments, **options)
+        names.append(name)
+        return [x + jnp.nan for x in results] if name == "blank" else results
+
+    monkeypatch.setattr(calls, "_call", with_nan)
+    assert_close(jax.jit(function)(TABLE, IDS), expected, 1e-4)
+    assert "blank" in names
+
+
+def test_a_table_that_is_computed_is_not_formed_for_a_kernel():
+    grad = jpd.grad(lambda table, ids: jnp.sin(table[ids]).sum())
+    table = jax.ShapeDtypeStruct((10**6, 16), jnp.bfloat16)
+    widened = lambda table, ids: grad(table.astype(jnp.float32), ids).values
+    assert has_kernels(grad, table, IDS)
+    assert temp_bytes(widened, table, IDS, donate=()) < 10**6
+
+
+def test_the_lookup_inside_a_gradient_is_still_a_lookup():
+    inner = lambda table: jnp.sin(table[abs(IDS)]).sum()
+    penalty = lambda table: (jpd.grad(inner)(table).values ** 2).sum()
+    actual = jax.jit(jpd.grad(penalty))(TABLE)
+    counts = np.bincount(abs(IDS).ravel(), minlength=len(TABLE))[:, None]
+    assert_close(actual.to_dense(), -counts * np.sin(2 * TABLE), 1e-4)
+
+
+def test_a_numba_that_fails_gives_a_warning_and_the_plain_path(monkeypatch):
+    def fail(name):
+        raise ImportError("Numba needs an older NumPy")
+
+    function = lambda table, ids: jpd.lookup(table, ids, combiner="sum")
+    monkeypatch.setattr(loading, "register", fail)
+    monkeypatch.setattr(choice, "number_of", choice.number_of.__wrapped__)
+    with pytest.warns(UserWarning, match="older NumPy.*JAXOPT_PD_KERNELS=0"):
+        assert not has_kernels(function, TABLE, IDS)
+
+
+PROGRAM = """
+import sys, jax, jax.numpy as jnp, jaxopt_pd as jpd
+assert "numba" not in sys.modules
+pool = jax.jit(lambda t: jpd.lookup(t, jnp.ones((4096, 9), int), combiner="sum"))
+assert pool(jnp.ones((2, 16))).min() == 9
+from jaxopt_pd._kernels.compiled import frames, loading, rows
+print(sum(loading._compiled(f).cache_hits for f in (frames.handle, rows.pool)))
+[pool(jnp.ones((2, 16))) for _ in range(50)]  # These still run as Python ends.
+"""
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    places = {"NUMBA_CACHE_DIR": "numba", "JAX_COMPILATION_CACHE_DIR": "jax"}
+    env = {name: str(tmp_path / folder) for name, folder in places.items()}
+    env = os.environ | env | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    run = lambda: subprocess.check_output(
+        [sys.executable, "-Werror::UserWarning", "-c", PROGRAM],
+        cwd=pathlib.Path(jpd.__file__).parents[1],
+        env=env,
+    )
+    assert [int(run()), int(run())] == [0, 2]
+    assert list(tmp_path.glob("jax/*lambda*"))

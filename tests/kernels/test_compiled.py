@@ -1,0 +1,110 @@
+"""Each CPU kernel gives what plain JAX does, in however many pieces it runs."""
+
+import concurrent.futures
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxopt_pd import _kernels
+from jaxopt_pd._kernels import Pooled, tables
+from jaxopt_pd._kernels.compiled import calls
+from tests.helpers import assert_close, assert_identical, compile_for_a_cpu
+
+WILD = [-1, -2, -(2**31), 2**31 - 1, 2**30]
+
+
+def draw(seed, rows, row_shape, bags, length):
+    rng = np.random.default_rng(seed)
+    normal = lambda *shape: rng.normal(size=shape).astype(np.float32)
+    ids = rng.zipf(1.3, (bags, length)) % (rows + 2)
+    ids = np.where(rng.random(ids.shape) < 0.2, rng.choice(WILD, ids.shape), ids)
+    sources = np.arange(ids.size, dtype=np.int32) // length
+    pooled = Pooled(sources, normal(ids.size), normal(bags, *row_shape))
+    return normal(rows, *row_shape), ids.astype(np.int32), pooled
+
+
+def every_kernel(table, bags, pooled):
+    ids, rows, weights = bags.ravel(), pooled.rows(), pooled.weights.reshape(bags.shape)
+    found = _kernels.find_repeats(ids, len(table))
+    distinct, merged, count = _kernels.merge_pooled(ids, found, pooled)
+    is_real = jnp.expand_dims(distinct >= 0, range(1, table.ndim))
+    lists = [(ids, len(table)), (ids[::-1], len(table) // 2)]
+    exact = [
+        found,
+        _kernels.find_repeats_in_each(lists),
+        distinct,
+        count,
+        _kernels.fetch(table, bags),
+        _kernels.put_distinct(table, found.distinct, rows),
+        tables.add_distinct(table, found.distinct, rows),
+    ]
+    return exact, [
+        _kernels.pool(table, bags),
+        _kernels.pool(table, bags, weights, fill=None),
+        _kernels.pool(table, bags, weights, fill=2.0),
+        _kernels.add(table, ids, rows),
+        _kernels.add_pooled(table, ids, pooled),
+        _kernels.sum_repeats(rows, found),
+        jnp.where(is_real, merged.rows(), 0),
+        jnp.where(distinct >= 0, merged.root_mean_squares(), 0),
+        _kernels.add_merged(table, distinct, merged, count),
+    ]
+
+
+def assert_paths_agree(function, *arguments):
+    ours, plain = (compile_for_a_cpu(function, *arguments, kernels=x) for x in (1, 0))
+    assert "jaxopt_pd_" in ours.as_text() and "jaxopt_pd_" not in plain.as_text()
+    (exact, sums), expected = ours(*arguments), plain(*arguments)
+    assert_close(exact, expected[0], 1e-6, equal_nan=True)
+    assert_close(sums, expected[1], 1e-4, equal_nan=True)
+
+
+@settings(max_examples=12)
+@given(
+    seed=st.integers(0, 99),
+    rows=st.sampled_from([1, 2, 77, 5000]),
+    row_shape=st.sampled_from([(), (1,), (3,), (5,), (16,), (23,), (3, 7), (133,)]),
+    bags=st.sampled_from([1, 9, 130]),
+    length=st.sampled_from([1, 3, 37]),
+)
+def test_the_paths_agree(seed, rows, row_shape, bags, length):
+    assert_paths_agree(every_kernel, *draw(seed, rows, row_shape, bags, length))
+
+
+def test_nan_spreads_as_in_plain_jax():
+    table, ids, pooled = draw(0, 300, (21,), 40, 5)
+    table[0, 3], pooled.vectors[::9, 5], pooled.weights[::11] = np.nan, np.nan, np.nan
+    assert_paths_agree(every_kernel, table, ids, pooled)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.int8, bool])
+def test_rows_of_any_type_are_read_and_set(dtype):
+    table, bags, _ = draw(0, 300, (7,), 40, 5)
+
+    def move(table, ids):
+        distinct = _kernels.find_repeats(ids, len(table)).distinct
+        return _kernels.put_distinct(
+            table, distinct, _kernels.fetch(table, ids - 1)
+        ), []
+
+    assert_paths_agree(move, jnp.asarray(3 * table).astype(dtype), bags.ravel())
+
+
+def test_results_do_not_depend_on_the_threads(monkeypatch):
+    arguments = draw(0, 3000, (23,), 500, 30)
+
+    def compile_in_pieces_of(lines):
+        monkeypatch.setattr(calls, "_LINES_IN_A_PIECE", lines)
+        return compile_for_a_cpu(every_kernel, *arguments, kernels=True)
+
+    whole, split = map(compile_in_pieces_of, (2**40, 1))
+    assert whole.as_text() != split.as_text()
+    with concurrent.futures.ThreadPoolExecutor(6) as threads:
+        results = list(
+            threads.map(lambda _: jax.device_get(split(*arguments)), range(24))
+        )
+    assert_identical(results, [whole(*arguments)] * 24)

@@ -2,6 +2,7 @@
 
 from jaxopt_pd._kernels.chunks import in_chunks, in_whole_chunks, is_worth_chunks
 from jaxopt_pd._kernels.operation import stand_in_for
+from jaxopt_pd._kernels.pooled import Pooled, add_merged, add_pooled, merge_pooled
 from jaxopt_pd._kernels.pooling import pool, pool_at_once, pool_from, pool_p
 from jaxopt_pd._kernels.repeats import (
     Repeats,
@@ -11,15 +12,7 @@ from jaxopt_pd._kernels.repeats import (
     if_aligned,
     running_count,
 )
-from jaxopt_pd._kernels.sums import (
-    Pooled,
-    add_merged,
-    add_pooled,
-    max_by,
-    merge_pooled,
-    sum_by,
-    sum_repeats,
-)
+from jaxopt_pd._kernels.sums import max_by, sum_by, sum_repeats
 from jaxopt_pd._kernels.tables import add, fetch, put, put_distinct, take
 
 __all__ = [

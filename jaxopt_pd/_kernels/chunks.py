@@ -22,7 +22,9 @@ Entries = TypeVar("Entries")
 Results = TypeVar("Results")
 # In numbers: the most in a chunk, and the fewest that are worth a loop.
 _CHUNK, _FEW = 2**16, 2**14
-_scratch = Operation(lambda _, shapes: _xla.scratch(shapes), compiled=calls.blank)
+_scratch = Operation(
+    lambda after, *, shapes: _xla.scratch(shapes), compiled=calls.blank
+)
 
 
 def _chunk_length(length: int, row_size: int) -> int:

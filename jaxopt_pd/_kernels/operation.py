@@ -21,6 +21,7 @@ from jaxopt_pd._kernels.compiled import choice
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Flat = Callable[..., list[jax.Array]]
+Lowered = Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]
 operation_p = core.Primitive("operation")
 operation_p.multiple_results = True
 
@@ -91,7 +92,7 @@ def stand_in_for(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
 
 def _lower_for_a_cpu(
     context: mlir.LoweringRuleContext, *values: mlir.ir.Value, ways: _Ways
-) -> Sequence[object]:
+) -> Lowered:
     way = ways.definition
     if ways.compiled:
         way = choice.first_that_runs(context, ways.compiled, way)
@@ -100,7 +101,7 @@ def _lower_for_a_cpu(
 
 def _lower_for_an_accelerator(
     context: mlir.LoweringRuleContext, *values: mlir.ir.Value, ways: _Ways
-) -> Sequence[object]:
+) -> Lowered:
     lengths = (n for x in ways.traced.in_avals for n in jnp.shape(x))
     is_open = any(map(jax.export.is_symbolic_dim, lengths))
     way = ways.definition if is_open else ways.on_accelerators or ways.definition

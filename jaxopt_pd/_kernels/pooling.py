@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxopt_pd import _arrays
 from jaxopt_pd._kernels import chunks, tables
 from jaxopt_pd._kernels.compiled import calls, choice
+from jaxopt_pd._kernels.operation import Lowered
 
 Read = Callable[[jax.Array], jax.Array]
 pool_p = core.Primitive("pool")
@@ -91,7 +92,7 @@ def _lower_for_a_cpu(
     context: mlir.LoweringRuleContext,
     *values: mlir.ir.Value,
     **options: Unpack[_Options],
-) -> Sequence[object]:
+) -> Lowered:
     def plain(
         table: jax.Array, ids: jax.Array, weights: jax.Array | None = None
     ) -> jax.Array:

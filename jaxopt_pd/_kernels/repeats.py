@@ -93,7 +93,7 @@ def _search_by_kernel(ids: jax.Array, *, num_slots: int | None = None) -> Repeat
 
 _search = Operation(_search_on_a_cpu, _search_by_sorting, _search_by_kernel)
 _search_each = Operation(
-    lambda stack: lax.map(_search_on_a_cpu, stack),
+    lambda ids: lax.map(_search_on_a_cpu, ids),
     jax.vmap(_search_by_sorting),
     _search_by_kernel,
 )

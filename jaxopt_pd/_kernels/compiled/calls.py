@@ -69,7 +69,8 @@ def _call(
         f"jaxopt_pd_{name}", results, input_output_aliases={0: 0} if in_place else {}
     )
     for_a_thread = 1 if is_shared_by_row else 16
-    return call(*operands, settings=np.int64([number, pieces, for_a_thread, *settings]))
+    numbers = np.array([number, pieces, for_a_thread, *settings], np.int64)
+    return call(*operands, settings=numbers)
 
 
 def blank(after: Sequence[jax.Array], *, shapes: Sequence[Shape]) -> list[jax.Array]:

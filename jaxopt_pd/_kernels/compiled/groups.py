@@ -1,10 +1,8 @@
 """The kernels that group ids. They are written as those of `rows.py` are."""
 
-from numba import float32
-
 from jaxopt_pd._kernels.compiled import machine
 from jaxopt_pd._kernels.compiled.frames import operand, result, share
-from jaxopt_pd._kernels.compiled.machine import choose, inlined, int32s
+from jaxopt_pd._kernels.compiled.machine import choose, float32, inlined, int32s
 
 _BITS_OF_ONE = 0x3F800000
 
@@ -66,21 +64,13 @@ def plan_merge(frame: int, piece: int, pieces: int) -> int:
 
     `targets` says to which vector each entry must then be added, or -1.
     """
-    length, vectors, sums = (
-        operand(frame, 0).length,
-        operand(frame, 4),
-        result(frame, 3),
-    )
+    length, vectors = operand(frame, 0).length, operand(frame, 4)
     ids, first = int32s(operand(frame, 0).start), int32s(operand(frame, 1).start)
     sources, weights = int32s(operand(frame, 2).start), int32s(operand(frame, 3).start)
-    new_ids, new_sources = (
-        int32s(result(frame, 0).start),
-        int32s(result(frame, 1).start),
-    )
-    new_weights, targets = (
-        int32s(result(frame, 2).start),
-        int32s(result(frame, 4).start),
-    )
+    new_ids = int32s(result(frame, 0).start)
+    new_sources = int32s(result(frame, 1).start)
+    new_weights = int32s(result(frame, 2).start)  # as bits, which `choose` takes
+    sums, targets = result(frame, 3), int32s(result(frame, 4).start)
 
     for i in range(length):  # Marks the first entry of each id that repeats.
         is_repeat = (first[i] >= 0) & (first[i] < i)

@@ -5,7 +5,7 @@ An address is an integer. `int32s(address)[i]` reads and writes there, unchecked
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from llvmlite import ir
 from numba import types
@@ -17,6 +17,8 @@ Item = TypeVar("Item")
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _WORD = types.int64
 LINE = 64
+# In a kernel, a Python float would make the arithmetic around it float64.
+float32 = cast(Callable[[float], float], types.float32)
 
 
 class Pointer(Protocol[Item]):
@@ -53,7 +55,11 @@ def _instruction(
 
 
 def _at(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
-    return builder.inttoptr(address, kind.as_pointer())
+    return cast(ir.Value, builder.inttoptr(address, kind.as_pointer()))
+
+
+def _address(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return cast(ir.Value, builder.ptrtoint(pointer, _I64))
 
 
 def _view(item: types.Type, kind: ir.Type) -> Callable[[int], Any]:
@@ -77,7 +83,7 @@ def _declare(
 def allocate(builder: ir.IRBuilder, size: ir.Value) -> ir.Value:
     """0 if there is no memory."""
     malloc = _declare(builder, "malloc", _I8.as_pointer(), _I64)
-    return builder.ptrtoint(builder.call(malloc, [size]), _I64)
+    return _address(builder, builder.call(malloc, [size]))
 
 
 @_instruction(types.void, _WORD)
@@ -90,7 +96,7 @@ def on_the_stack(size: int) -> Callable[[], int]:
     """A function that gives `size` bytes, which last while its caller runs."""
 
     def emit(builder: ir.IRBuilder) -> ir.Value:
-        return builder.ptrtoint(cgutils.alloca_once(builder, _I64, size // 8), _I64)
+        return _address(builder, cgutils.alloca_once(builder, _I64, size // 8))
 
     return _instruction(_WORD)(emit)
 
@@ -99,7 +105,7 @@ def symbol(name: str) -> Callable[[], int]:
     """A function that gives the address under `name`, in cached code too."""
 
     def emit(builder: ir.IRBuilder) -> ir.Value:
-        return builder.ptrtoint(_declare(builder, name, ir.VoidType()), _I64)
+        return _address(builder, _declare(builder, name, ir.VoidType()))
 
     return _instruction(_WORD)(emit)
 
@@ -109,7 +115,7 @@ def text(message: str) -> Callable[[], int]:
 
     def emit(builder: ir.IRBuilder) -> ir.Value:
         value = cgutils.make_bytearray(message.encode() + b"\0")
-        return builder.ptrtoint(cgutils.global_constant(builder, "text", value), _I64)
+        return _address(builder, cgutils.global_constant(builder, "text", value))
 
     return _instruction(_WORD)(emit)
 

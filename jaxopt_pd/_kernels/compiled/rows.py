@@ -4,8 +4,6 @@ Each does one piece of its work, and returns 1. No sum is split between pieces, 
 results do not depend on how many there are. Each id is checked where it is used.
 """
 
-from numba import float32
-
 from jaxopt_pd._kernels.compiled import machine
 from jaxopt_pd._kernels.compiled.frames import (
     Buffer,
@@ -15,7 +13,7 @@ from jaxopt_pd._kernels.compiled.frames import (
     setting,
     share,
 )
-from jaxopt_pd._kernels.compiled.machine import choose, floats, inlined, int32s
+from jaxopt_pd._kernels.compiled.machine import choose, float32, floats, inlined, int32s
 
 # In entries: how early a row is asked for, and how many are picked out at a time.
 _AHEAD, _QUEUE = 32, 2048

@@ -4,8 +4,9 @@ It is a primitive, so that `grad` sees one read of the table, under `vmap` too.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import TypedDict, Unpack
+from typing import TypedDict, Unpack, cast
 
 import jax
 import jax.core
@@ -88,21 +89,48 @@ def pool_at_once(
     return pool_from(_reader(table, **options), ids, weights, by_column=False)
 
 
+def _by_column(
+    table: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None = None,
+    **options: Unpack[_Options],
+) -> jax.Array:
+    return pool_from(_reader(table, **options), ids, weights, by_column=True)
+
+
+def _by_kernel(
+    table: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None = None,
+    **options: Unpack[_Options],
+) -> jax.Array:
+    """Rows that are not float32 throughout are only read by a kernel."""
+    fill, casts = options["fill"], options["casts"]
+    if table.dtype == jnp.float32 and not casts:
+        return calls.pool(table, ids, weights, fill=fill)
+
+    def read(ids: jax.Array) -> jax.Array:
+        rows = calls.read(table, ids)
+        if fill is not None:
+            is_real = _arrays.in_range(ids, len(table))
+            rows = _arrays.where_rows(is_real, rows, jnp.asarray(fill, rows.dtype))
+        return functools.reduce(jnp.astype, casts, rows)
+
+    return pool_from(read, ids, weights, by_column=True)
+
+
 def _lower_for_a_cpu(
     context: mlir.LoweringRuleContext,
     *values: mlir.ir.Value,
     **options: Unpack[_Options],
 ) -> Lowered:
-    def plain(
-        table: jax.Array, ids: jax.Array, weights: jax.Array | None = None
-    ) -> jax.Array:
-        by_column = chunks.is_worth_chunks(ids.size, _arrays.row_size(table))
-        return pool_from(_reader(table, **options), ids, weights, by_column=by_column)
-
-    way = plain
-    if not options["casts"]:
-        compiled = functools.partial(calls.pool, fill=options["fill"])
-        way = choice.first_that_runs(context, compiled, plain)
+    table, ids = (cast(jax.core.ShapedArray, x) for x in context.avals_in[:2])
+    row_size = math.prod(table.shape[1:])
+    way = functools.partial(pool_at_once, **options)
+    # For a loop or a kernel, XLA would compute all of a table that is itself computed.
+    if chunks.is_worth_chunks(ids.size, row_size) and ids.shape[-1] > 1:
+        ways = (functools.partial(x, **options) for x in (_by_kernel, _by_column))
+        way = choice.first_that_runs(context, *ways)
     return mlir.lower_fun(way, multiple_results=False)(context, *values)
 
 
@@ -119,9 +147,8 @@ def _eagerly(*operands: jax.Array, **options: Unpack[_Options]) -> jax.Array:
 def _result_type(
     *types: jax.core.ShapedArray, **options: Unpack[_Options]
 ) -> jax.core.AbstractValue:
-    return jax.make_jaxpr(functools.partial(pool_at_once, **options))(*types).out_avals[
-        0
-    ]
+    traced = jax.make_jaxpr(functools.partial(pool_at_once, **options))(*types)
+    return traced.out_avals[0]
 
 
 def _batch(

@@ -28,7 +28,7 @@ def by_comparison(ids: jax.Array) -> jax.Array:
 
 
 def by_sorting(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The same, and an order of the positions that brings equal ids together."""
+    """What `by_comparison` gives, and an order that brings equal ids together."""
     (ordered, order), position = _sort(ids), _arrays.positions(len(ids))
     run_start = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), position, 0))
     first = jnp.zeros_like(ids).at[order].set(order[run_start], unique_indices=True)

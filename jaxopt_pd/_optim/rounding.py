@@ -84,9 +84,8 @@ def round_stochastically(key: chex.PRNGKey) -> optax.GradientTransformationExtra
 @jax.jit
 def _round_rows(key: jax.Array, merged: Merged, table: jax.Array) -> Merged:
     def on_chunk(_: None, chunk: Merged, __: None) -> tuple[None, jax.Array]:
-        return None, _round(
-            key, chunk.rows(), _kernels.take(table, chunk.ids), chunk.ids
-        )
+        old = _kernels.fetch(table, chunk.ids)
+        return None, _round(key, chunk.rows(), old, chunk.ids)
 
     return merged.with_values(merged.in_chunks(on_chunk, None)[1])
 

@@ -123,6 +123,15 @@ def test_a_table_that_is_computed_is_not_formed_for_a_kernel():
     widened = lambda table, ids: grad(table.astype(jnp.float32), ids).values
     assert has_kernels(grad, table, IDS)
     assert temp_bytes(widened, table, IDS, donate=()) < 10**6
+    few = lambda table: jpd.lookup(2 * table.astype("f4"), IDS[:4], combiner="sum")
+    assert temp_bytes(few, table, donate=()) < 10**6
+
+
+def test_bags_of_bfloat16_cost_what_they_touch():
+    rounding = jpd.round_stochastically(jax.random.key(0))
+    rule = lambda rate: optax.chain(jpd.sparse_sgd(rate), rounding)
+    table = jax.ShapeDtypeStruct((10**6, 16), jnp.bfloat16)
+    assert temp_bytes(lambda t: step(t, IDS, rule=rule), table, donate=0) < 10**7
 
 
 def test_the_lookup_inside_a_gradient_is_still_a_lookup():

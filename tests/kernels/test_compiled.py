@@ -1,6 +1,7 @@
 """Each CPU kernel gives what plain JAX does, in however many pieces it runs."""
 
 import concurrent.futures
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxopt_pd import _kernels
-from jaxopt_pd._kernels import Pooled, tables
+from jaxopt_pd._kernels import Pooled, chunks, tables
 from jaxopt_pd._kernels.compiled import calls
 from tests.helpers import assert_close, assert_identical, compile_for_a_cpu
 
 WILD = [-1, -2, -(2**31), 2**31 - 1, 2**30]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_bags_take_the_kernel_too():
+    with mock.patch.object(chunks, "is_worth_chunks", lambda *_: True):
+        yield
 
 
 def draw(seed, rows, row_shape, bags, length):
@@ -82,16 +89,22 @@ def test_nan_spreads_as_in_plain_jax():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.int8, bool])
-def test_rows_of_any_type_are_read_and_set(dtype):
+def test_rows_of_any_type_are_read_set_and_pooled(dtype):
     table, bags, _ = draw(0, 300, (7,), 40, 5)
 
-    def move(table, ids):
-        distinct = _kernels.find_repeats(ids, len(table)).distinct
-        return _kernels.put_distinct(
-            table, distinct, _kernels.fetch(table, ids - 1)
-        ), []
+    def move(table, bags):
+        distinct = _kernels.find_repeats(bags.ravel(), len(table)).distinct
+        rows = _kernels.fetch(table, bags.ravel() - 1)
+        sums = [_kernels.pool(table, bags, fill=fill) for fill in (None, 1)]
+        return _kernels.put_distinct(table, distinct, rows), sums
 
-    assert_paths_agree(move, jnp.asarray(3 * table).astype(dtype), bags.ravel())
+    assert_paths_agree(move, jnp.asarray(3 * table).astype(dtype), bags)
+
+
+def test_rows_are_cast_before_they_are_pooled():
+    pool = lambda table, bags: ([], _kernels.pool(table, bags, casts=(jnp.int8,)))
+    table, bags, _ = draw(0, 300, (7,), 40, 5)
+    assert_paths_agree(pool, 3 * table, bags)
 
 
 def test_results_do_not_depend_on_the_threads(monkeypatch):

@@ -68,10 +68,8 @@ def warn_if_dense(
     if not program.uses[leaf]:
         cause, fix = "is not read by fun", choose
     elif can_choose and leaf in program.hoisted([leaf]).looked_up_alone([leaf]):
-        cause, fix = (
-            f"is looked up after {obstacle(program, leaf, allow_frozen=False)}",
-            choose,
-        )
+        cause = f"is looked up after {obstacle(program, leaf, allow_frozen=False)}"
+        fix = choose
     elif not program.routes[leaf]:
         return
     elif not program.whole_reads(leaf):

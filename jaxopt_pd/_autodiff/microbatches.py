@@ -75,11 +75,8 @@ def mean_of_pieces(
 
     def mean(i: int) -> jax.Array | SparseRows:
         if i in total.kept:
-            parts = jax.tree.map(_join, total.kept[i])
-            rows = len(leaves[i])
-            return (
-                sparse_rows.from_parts(parts, rows, token, joined[indexes[i]]) / count
-            )
+            parts, index = jax.tree.map(_join, total.kept[i]), joined[indexes[i]]
+            return sparse_rows.from_parts(parts, len(leaves[i]), token, index) / count
         summed, dtype = total.summed[i], jnp.result_type(leaves[i])
         if not isinstance(summed, _Table):
             return (summed / count).astype(dtype)

@@ -43,11 +43,9 @@ class Program:
 
     def lookups(self, leaf: int) -> list[Use]:
         """The lookups of a leaf. Indexing by constants alone does not make a table."""
-        found = [use for use in self.uses[leaf] if isinstance(use.read, Lookup)]
-        constant = [
-            use.read.is_constant for use in found if isinstance(use.read, Lookup)
-        ]
-        return [] if all(constant) else found
+        found = [(u, u.read) for u in self.uses[leaf] if isinstance(u.read, Lookup)]
+        is_table = not all(read.is_constant for _, read in found)
+        return [use for use, _ in found if is_table]
 
     def whole_reads(self, leaf: int, *, allow_frozen: bool = True) -> list[str]:
         """Names the operations, other than lookups, that read a leaf."""

@@ -100,10 +100,8 @@ class Gathered:
         if eqn.primitive.name == "convert_element_type" and not self.factors:
             view = self.view.follow(eqn)
             return view and dataclasses.replace(self, view=view)
-        if (
-            len(eqn.outvars) != 1
-            or type_of(eqn.outvars[0]).shape != ids_shape + row_shape
-        ):
+        rows_shape = ids_shape + row_shape
+        if len(eqn.outvars) != 1 or type_of(eqn.outvars[0]).shape != rows_shape:
             return None
         if jaxprs.only_reshapes(eqn):
             return self

@@ -102,9 +102,7 @@ def shrink(
 def _freed(vocabularies: object, evicted: Mapping[KeyPath, jax.Array]) -> object:
     def free(path: KeyPath, vocabulary: object) -> object:
         name = matching.name_of(path)
-        masks = [
-            x for at, x in evicted.items() if matching.name_of(at)[: len(name)] == name
-        ]
+        masks = [x for at, x in evicted.items() if matching.is_under(name, at)]
         if not masks or not isinstance(vocabulary, _Vocabulary):
             raise ValueError(
                 "vocabulary must be a Vocabulary, or a tree like params with one for"

@@ -226,9 +226,8 @@ def _pair(coefficients: tuple[ArrayLike, ArrayLike]) -> jax.Array:
 def _tables(params: object) -> tuple[list[KeyPath], list[FeatureTable], TreeDef]:
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
     for path, table in named:
-        shapes = (
-            [getattr(x, "shape", ()) for x in table] if is_table(table) else [(), ()]
-        )
+        parts = table if is_table(table) else (None, None)
+        shapes = [getattr(x, "shape", ()) for x in parts]
         if len(shapes[1]) != 2 or shapes[0] != shapes[1][:1]:
             raise ValueError(
                 f"params{keystr(path)} must be a FeatureTable with a weight of shape"

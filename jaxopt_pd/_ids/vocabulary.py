@@ -211,7 +211,7 @@ def _admit(
     position = _arrays.positions(len(packed))
     first = jnp.where(_are_equal(packed), position[None], len(packed)).min(1)
     is_new = is_given & (rows < 0) & (first == position)
-    rank = jnp.cumsum(is_new, dtype=jnp.int32) - 1
+    rank = _kernels.running_count(is_new) - 1
     is_new &= rank < len(vocab.ids) - vocab.size
     new = jnp.where(is_new, _kernels.take(vocab.free_rows, vocab.size + rank), -1)
     return jnp.maximum(rows, _kernels.take(new, first)), vocab._replace(
@@ -265,7 +265,7 @@ def _assign(
 
 def _free_rows(ids: jax.Array, size: jax.Array) -> jax.Array:
     is_free = ~packing.is_real(ids)
-    places = jnp.where(is_free, size + jnp.cumsum(is_free, dtype=jnp.int32) - 1, -1)
+    places = jnp.where(is_free, size + _kernels.running_count(is_free) - 1, -1)
     every = _arrays.positions(len(ids))
     return _kernels.put(every, places, every)
 

@@ -39,12 +39,8 @@ class Block(NamedTuple):
     def _ids_in(self, table: jax.Array) -> jax.Array | None:
         """A whole block still needs ids, if only the table is split by rows."""
         ours, theirs = (jax.typeof(x).sharding.spec[:1] for x in (self.touched, table))
-        if (
-            self.ids is not None
-            or any(ours)
-            or not any(theirs)
-            or not self.touched.ndim
-        ):
+        only_the_table_is_split = any(theirs) and not any(ours)
+        if self.ids is not None or not (only_the_table_is_split and self.touched.ndim):
             return self.ids
         return jnp.where(self.touched, _arrays.positions(len(table)), -1)
 

@@ -60,18 +60,18 @@ def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
             return is_guarded(node) or isinstance(node, optax.MaskedNode)
 
         named, tree = jax.tree.flatten_with_path(updates, is_leaf=is_leaf)
-        names, leaves = [matching.name_of(p) for p, _ in named], [x for _, x in named]
+        paths, leaves = [path for path, _ in named], [leaf for _, leaf in named]
         indexes: dict[Hashable, Index] = collections.defaultdict(Index)
         for prefix, mask in by_name.items():
-            chosen = [i for i, x in enumerate(names) if x[: len(prefix)] == prefix]
+            chosen = [i for i, at in enumerate(paths) if matching.is_under(prefix, at)]
             if not chosen:
-                known = [".".join(name) for name in names]
+                known = [".".join(matching.name_of(path)) for path in paths]
                 raise ValueError(
                     "masks must be a tree like params, got a mask for"
                     f" {'.'.join(prefix)}, which is not among {known}."
                 )
             for i in chosen:
-                leaves[i] = _without(named[i][0], leaves[i], mask, indexes)
+                leaves[i] = _without(paths[i], leaves[i], mask, indexes)
         return tree.unflatten(leaves), state
 
     return optax.GradientTransformationExtraArgs(

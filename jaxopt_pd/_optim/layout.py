@@ -79,10 +79,8 @@ def tables_of_state(
             return None
         if probe and probe[0] in counts:
             index = counts.index(probe[0])
-            if (
-                shape
-                == shape_of(jax.tree.leaves(tables[index])[0]).shape[:1] + probe[1:]
-            ):
+            rows = shape_of(jax.tree.leaves(tables[index])[0]).shape[:1]
+            if shape == rows + probe[1:]:
                 return index
         matching.checked(state, jax.eval_shape(init, tree.unflatten(tables)))
         raise not_by_row(

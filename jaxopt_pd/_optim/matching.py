@@ -22,6 +22,10 @@ def name_of(path: KeyPath) -> Name:
     return tuple(keystr((key,), simple=True) for key in keys)
 
 
+def is_under(prefix: Name, path: KeyPath) -> bool:
+    return name_of(path)[: len(prefix)] == prefix
+
+
 def prefix_among(names: Container[Name], path: KeyPath) -> Name | None:
     """The one of `names` at or above `path`."""
     name = name_of(path)

@@ -141,11 +141,8 @@ def _block(name: str, value: Any, rows: jax.Array, table: jax.Array) -> jax.Arra
     if rows.dtype == bool and not _checks.is_traced(rows):
         flags = np.asarray(rows)
         if value.shape == (flags.sum(), *shape[1:]):
-            spread = (
-                _kernels.take(value, jnp.asarray(flags.cumsum() - 1))
-                if len(value)
-                else 0
-            )
+            places = jnp.asarray(flags.cumsum() - 1)
+            spread = _kernels.take(value, places) if len(value) else 0
             return _block(name, spread, rows, table)
     raise ValueError(
         f"values{name} must be a scalar, or of shape {shape[1:]} or {shape}, got shape"

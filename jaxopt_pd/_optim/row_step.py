@@ -85,9 +85,8 @@ def _step(
         change, state = on_block(block, sizes, divisor, state)
         assert isinstance(change, Scale)
         factor = change.factor.ravel()
-        return gradient.scaled(
-            lambda weights: weights * factor.astype(weights.dtype)
-        ), state
+        scaled = gradient.scaled(lambda x: x * factor.astype(x.dtype))
+        return scaled, state
     state, change = gradient.in_chunks(on_chunk, state, divisor)
     return gradient.with_values(change), state
 

@@ -103,9 +103,8 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
                 arrays, state_tree.flatten_up_to(new_state), followed, strict=True
             )
         )
-        return tree.unflatten(
-            map(Leaf.to_update, leaves, tree.flatten_up_to(steps))
-        ), new_state
+        steps = map(Leaf.to_update, leaves, tree.flatten_up_to(steps))
+        return tree.unflatten(steps), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -1,5 +1,6 @@
 """Gradients across the devices of `pmap` and `shard_map`."""
 
+import functools
 from collections.abc import Hashable
 from typing import Protocol, Self, TypeVar, runtime_checkable
 
@@ -27,6 +28,11 @@ def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
     return lax.all_gather(x, axis_name, tiled=True, to="invarying")
 
 
+def _piece(index: int, count: int, x: jax.Array) -> jax.Array:
+    length = len(x) // count
+    return x[index * length : (index + 1) * length]
+
+
 def psum(x: jax.Array | SparseRows, axis_name: Hashable) -> jax.Array | SparseRows:
     """Sums over devices. Of a `SparseRows` only rows travel, and one for each bag."""
     if not isinstance(x, SparseRows):
@@ -39,10 +45,8 @@ def psum(x: jax.Array | SparseRows, axis_name: Hashable) -> jax.Array | SparseRo
     if len(gathered) > 1:  # The entries of one device stay together.
         count = lax.axis_size(axis_name)
         gathered = [
-            jax.tree.map(
-                lambda x, d=d: x[len(x) // count * d :][: len(x) // count], part
-            )
-            for d in range(count)
+            jax.tree.map(functools.partial(_piece, device, count), part)
+            for device in range(count)
             for part in gathered
         ]
     return sparse_rows.from_parts(gathered, x.num_rows)

@@ -105,9 +105,8 @@ class Merged:
 
     def add_to(self, table: jax.Array, ids_to_write: jax.Array) -> jax.Array:
         """Writes each row once, so that a 16-bit weight is rounded once."""
-        if not isinstance(self.values, Move) and _arrays.has_full_precision(
-            table.dtype
-        ):
+        is_wide = _arrays.has_full_precision(table.dtype)
+        if is_wide and not isinstance(self.values, Move):
             return _kernels.add_merged(table, ids_to_write, self.values, self.count)
 
         def write(

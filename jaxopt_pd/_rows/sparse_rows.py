@@ -1,5 +1,6 @@
 """The sparse gradient."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,11 +55,8 @@ class SparseRows(
     def __init__(
         self, ids: _types.Integers, values: _types.Numbers, num_rows: int
     ) -> None:
-        num_rows, ids, values = (
-            _checks.num_rows(num_rows),
-            _checks.ids(ids),
-            jnp.asarray(values),
-        )
+        num_rows = _checks.num_rows(num_rows)
+        ids, values = _checks.ids(ids), jnp.asarray(values)
         if values.shape[: ids.ndim] != ids.shape:
             raise ValueError(
                 f"values must have one row per id, so a shape that starts with"
@@ -108,9 +106,8 @@ class SparseRows(
         """The whole table, summed in at least float32 and rounded once."""
         is_float = jnp.issubdtype(self.dtype, jnp.inexact)
         dtype = jnp.promote_types(self.dtype, jnp.float32) if is_float else self.dtype
-        return entries.add_to(jnp.zeros(self.shape, dtype), self._parts).astype(
-            self.dtype
-        )
+        sums = entries.add_to(jnp.zeros(self.shape, dtype), self._parts)
+        return sums.astype(self.dtype)
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # how the built-in sum starts
@@ -316,9 +313,7 @@ def merge(rows: SparseRows) -> Merged:
         dtype = _arrays.widen(jnp.zeros((), rows.dtype)).dtype
         return merged.whole(ids, entries.add_to(jnp.zeros(rows.shape, dtype), given))
     pooled = entries.as_pooled(given)
-    if pooled is None or not _kernels.is_worth_chunks(
-        len(ids), int(np.prod(row_shape))
-    ):
+    if pooled is None or not _kernels.is_worth_chunks(len(ids), math.prod(row_shape)):
         return _merge_in_place(rows)
     distinct, sums, count = _kernels.merge_pooled(ids, repeats_of(rows), pooled)
     return Merged(distinct, sums, count, len(ids))

@@ -81,6 +81,7 @@ def build_rule(
     _checks.bounds(bounds)
     is_known = not (callable(weight_decay) or _checks.is_traced(weight_decay))
     decays = not is_known or bool(np.asarray(weight_decay))
+    is_plain = bounds is None and not decays
     makers, field_tree = jax.tree.flatten(list(initial.values()))
 
     def pack(count: ArrayLike, trees: Iterable[object]) -> Any:
@@ -107,11 +108,10 @@ def build_rule(
         settings: tuple[ArrayLike, ArrayLike],
         old: list[jax.Array],
     ) -> tuple[Change, list[jax.Array]]:
-        divisor = (
-            _arrays.over_rows(divisor.astype(g.dtype), g)
-            if divides and divisor is not None
-            else None
-        )
+        if divides and divisor is not None:
+            divisor = _arrays.over_rows(divisor.astype(g.dtype), g)
+        else:
+            divisor = None
         divided = g if divisor is None else g / divisor
         state = (_arrays.over_rows(x, g) for x in old)
         lr, decay = (jnp.asarray(x, g.dtype) for x in settings)
@@ -133,7 +133,6 @@ def build_rule(
         move = Move(w, target)
         return move if bounds is None else bounded(move, bounds, keep_nan=keep_nan), new
 
-    is_plain = bounds is None and not decays
     step_leaf = RowStep(formula, only_scales=only_scales and is_plain)
 
     def update(

@@ -120,9 +120,8 @@ def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
     table = jax.tree.map(lambda x: _arrays.on_mesh_of(unpaid, x), table)
     rows = _kernels.take(unpaid, ids)
     noise = _row_noise.of_rows(_key(table, _random.Stream.READ), rows, ids)
-    return rows + _xla.compute_once(
-        _owed(table, _kernels.take(table.paid, ids), noise), rows
-    )
+    owed = _owed(table, _kernels.take(table.paid, ids), noise)
+    return rows + _xla.compute_once(owed, rows)
 
 
 class Due(NamedTuple):

@@ -132,9 +132,8 @@ def _init_dense(init: optax.TransformInitFn, params: optax.Params) -> optax.OptS
 
 def _deviation(mechanism: Mechanism, lr: ArrayLike) -> jax.Array:
     """Of the noise that one step adds to a weight."""
-    return jnp.float32(lr) * mechanism.noise.mean(
-        mechanism.noise.deviation(jnp.float32)
-    )
+    noise = mechanism.noise
+    return jnp.float32(lr) * noise.mean(noise.deviation(jnp.float32))
 
 
 def _check_keys(table: DeferredTable, key: jax.Array) -> None:

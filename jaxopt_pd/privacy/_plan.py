@@ -144,7 +144,7 @@ class Plan:
     def _sampler(
         self, key: Any, start: object, multiple_of: int
     ) -> tuple[_sampling.Sampler, range]:
-        """And the steps that are left."""
+        """A sampler for this run, and the steps that are left."""
         if not jax.tree_util.all_leaves([key]):
             progress = self._budget.progress(key)
             if start not in (0, progress.count):
@@ -160,9 +160,8 @@ class Plan:
             _checks.integer("multiple_of", multiple_of, 1),
         )
         self._budget.served.lengths.update(sampler.lengths[:-1])
-        return sampler, range(
-            _checks.integer("start", start, 0, self.steps), self.steps
-        )
+        start = _checks.integer("start", start, 0, self.steps)
+        return sampler, range(start, self.steps)
 
     def batches(
         self,

@@ -11,6 +11,7 @@ nav:
   - show-click.md
   - streaming.md
   - privacy.md
+  - cpu.md
   - devices.md
   - libraries.md
   - porting.md

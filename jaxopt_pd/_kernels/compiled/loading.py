@@ -3,13 +3,15 @@
 import ctypes
 import functools
 import hashlib
+import inspect
 import pathlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import llvmlite.binding
 import numba
+from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
 from jaxopt_pd._kernels.compiled import frames, groups, rows
@@ -30,18 +32,36 @@ KERNELS = {
 _LOCK = threading.Lock()
 
 
+def _digest(files: Iterable[pathlib.Path]) -> str:
+    return hashlib.sha256(b"".join(x.read_bytes() for x in sorted(files))).hexdigest()
+
+
+def _compile_or_load(function: CFunc) -> None:
+    """Numba would run damaged code from its cache, so a digest is kept beside it."""
+    name = function.__qualname__
+    folder = pathlib.Path(FunctionCache(inspect.unwrap(function)).cache_path)
+    seal, pattern = folder / f"{name}.sha256", f"*.{name}-*.nb[ic]"
+    if not seal.exists() or seal.read_bytes() != _digest(folder.glob(pattern)).encode():
+        for file in folder.glob(pattern):
+            file.unlink(missing_ok=True)
+    function.enable_caching()
+    function.compile()
+    if not function.cache_hits:
+        seal.write_text(_digest(folder.glob(pattern)))
+
+
 @functools.cache
 def _compiled(function: Callable[..., int]) -> CFunc:
     # Numba would miss a change to a file that the function only calls into.
-    sources = sorted(pathlib.Path(__file__).parent.glob("*.py"))
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources))
-    function.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:12]}"
-    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
-    compile_it = functools.partial(numba.cfunc, signature, error_model="numpy")
+    sources = pathlib.Path(__file__).parent.glob("*.py")
+    function.__qualname__ = f"{function.__name__}_{_digest(sources)[:12]}"
+    signature = (numba.int64,) * function.__code__.co_argcount, numba.int64
+    new = functools.partial(CFunc, function, signature, {}, {"error_model": "numpy"})
     try:
-        return compile_it(cache=True)(function)
+        _compile_or_load(result := new())
     except (RuntimeError, OSError):  # There is no folder to write to.
-        return compile_it()(function)
+        (result := new()).compile()
+    return result
 
 
 @functools.cache

@@ -33,8 +33,16 @@ def first_that_runs(
             return plain(*arrays)
 
     # XLA cannot split a kernel over devices, and another process would not have it.
-    is_on = os.environ.get("JAXOPT_PD_KERNELS") != "0"
-    return way if is_on and _borrowed.is_for_one_cpu_here(context) else plain
+    return way if _are_on() and _borrowed.is_for_one_cpu_here(context) else plain
+
+
+def _are_on() -> bool:
+    value = os.environ.get("JAXOPT_PD_KERNELS") or "1"
+    if value not in ("0", "1"):
+        raise ValueError(
+            f"JAXOPT_PD_KERNELS must be 0 for plain JAX, or 1 or unset, got {value!r}."
+        )
+    return value == "1"
 
 
 @functools.cache
@@ -47,7 +55,6 @@ def number_of(name: str) -> int | None:
     except Exception as error:  # No step may fail because of an optional package.
         _checks.warn(
             f"The CPU kernel {name!r} is off, and plain JAX runs in its place, because"
-            f" of {error!r}. Run pip install -U 'jaxopt-pd[cpu]', or set"
-            " JAXOPT_PD_KERNELS=0."
+            f" of {error!r}. Run pip install -U numba, or set JAXOPT_PD_KERNELS=0."
         )
         return None

@@ -89,6 +89,18 @@ def is_an_input(x: Any) -> bool:
     return type(x).__name__ == "DynamicJaxprTracer" and x.parent is None
 
 
+def may_be_computed(x: Any) -> bool:
+    """As an argument of an inner `jit` or `checkpoint` may, since XLA inlines those."""
+    if not is_an_input(x):
+        return True
+    trace = x._trace
+    is_call = trace.frame.debug_info.traced_for.startswith(("jit", "checkpoint"))
+    return is_call and type(trace.parent_trace).__name__ not in (
+        "EvalTrace",
+        "NoneType",
+    )
+
+
 def is_for_one_cpu_here(context: mlir.LoweringRuleContext) -> bool:
     """Whether what is being lowered runs in this process, whole on each device."""
     module = context.module_context

@@ -76,7 +76,7 @@ class Lookup:
         """The gather's result."""
         starts = _checks.ids(starts)
         record = self.record(starts)
-        rows = (view.fetch or _kernels.fetch)(view.array, record["read_ids"]) + tap
+        rows = (view.fetch or _kernels.look_up)(view.array, record["read_ids"]) + tap
         if self.mode == _Mode.FILL_OR_DROP:
             fill = np.asarray(self.fill, rows.dtype)
             rows = _arrays.where_rows(record["ids"] >= 0, rows, fill)

@@ -13,7 +13,7 @@ from jaxopt_pd._kernels.repeats import (
     running_count,
 )
 from jaxopt_pd._kernels.sums import max_by, sum_by, sum_repeats
-from jaxopt_pd._kernels.tables import add, fetch, put, put_distinct, take
+from jaxopt_pd._kernels.tables import add, fetch, look_up, put, put_distinct, take
 
 __all__ = [
     "Pooled",
@@ -29,6 +29,7 @@ __all__ = [
     "in_chunks",
     "in_whole_chunks",
     "is_worth_chunks",
+    "look_up",
     "max_by",
     "merge_pooled",
     "pool",

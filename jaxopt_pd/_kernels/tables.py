@@ -91,10 +91,15 @@ _add = Operation(_add_in_turn, _add_totals, _add_by_kernel)
 
 
 def fetch(table: ArrayLike, ids: jax.Array) -> jax.Array:
-    """`take`, for a table that may be large."""
+    """`take`, for a table that may be large, and that the step writes."""
     table = jnp.asarray(table)
     # For a kernel, XLA would compute all of a table of which it computes a few rows.
     return _fetch(table, ids) if _borrowed.is_an_input(table) else take(table, ids)
+
+
+def look_up(table: ArrayLike, ids: jax.Array) -> jax.Array:
+    """`fetch`, for a table that a model reads, and a caller may have computed."""
+    return take(table, ids) if _borrowed.may_be_computed(table) else fetch(table, ids)
 
 
 def put(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:

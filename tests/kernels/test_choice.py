@@ -123,6 +123,10 @@ def test_a_table_that_is_computed_is_not_formed_for_a_kernel():
     widened = lambda table, ids: grad(table.astype(jnp.float32), ids).values
     assert has_kernels(grad, table, IDS)
     assert temp_bytes(widened, table, IDS, donate=()) < 10**6
+    for wrap in (jax.jit, jax.checkpoint):
+        inner = wrap(lambda *operands: grad(*operands))  # JAX has `grad` in its cache.
+        doubled = lambda table, ids, inner=inner: inner(2 * table, ids).values
+        assert temp_bytes(doubled, table, IDS, donate=()) < 10**6
     few = lambda table: jpd.lookup(2 * table.astype("f4"), IDS[:4], combiner="sum")
     assert temp_bytes(few, table, donate=()) < 10**6
 
@@ -153,6 +157,12 @@ def test_a_numba_that_fails_gives_a_warning_and_the_plain_path(monkeypatch):
         assert not has_kernels(function, TABLE, IDS)
 
 
+def test_another_word_for_off_is_refused(monkeypatch):
+    monkeypatch.setenv("JAXOPT_PD_KERNELS", "false")
+    with pytest.raises(ValueError, match=r"JAXOPT_PD_KERNELS must be 0.*'false'"):
+        has_kernels(lambda table: loss(table, IDS), TABLE)
+
+
 PROGRAM = """
 import sys, jax, jax.numpy as jnp, jaxopt_pd as jpd
 assert "numba" not in sys.modules
@@ -164,7 +174,7 @@ print(sum(loading._compiled(f).cache_hits for f in (frames.handle, rows.pool)))
 """
 
 
-def test_a_second_process_compiles_nothing(tmp_path):
+def test_a_second_process_compiles_only_what_is_damaged(tmp_path):
     places = {"NUMBA_CACHE_DIR": "numba", "JAX_COMPILATION_CACHE_DIR": "jax"}
     env = {name: str(tmp_path / folder) for name, folder in places.items()}
     env = os.environ | env | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
@@ -173,5 +183,8 @@ def test_a_second_process_compiles_nothing(tmp_path):
         cwd=pathlib.Path(jpd.__file__).parents[1],
         env=env,
     )
-    assert [int(run()), int(run())] == [0, 2]
+    assert int(run()) == 0
+    (code,) = tmp_path.glob("numba/*/rows.pool*.nbc")
+    code.write_bytes(code.read_bytes()[:4096] + bytes(4096) + code.read_bytes()[8192:])
+    assert [int(run()), int(run())] == [1, 2]
     assert list(tmp_path.glob("jax/*lambda*"))

@@ -39,6 +39,8 @@ def in_whole_chunks(length: int, row_size: int) -> int:
 
 
 def is_worth_chunks(length: int, row_size: int) -> bool:
+    if jax.export.is_symbolic_dim(length * row_size):
+        return False
     return length >= 16 and length * row_size >= _FEW
 
 

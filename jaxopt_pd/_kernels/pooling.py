@@ -6,7 +6,7 @@ It is a primitive, so that `grad` sees one read of the table, under `vmap` too.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypedDict, Unpack, cast
+from typing import Any, TypedDict, Unpack, cast
 
 import jax
 import jax.core
@@ -178,21 +178,24 @@ def _jvp(
     return pool_p.bind(*primals, **options), functools.reduce(jnp.add, terms)
 
 
-def _transpose_by_weights(
-    cotangent: jax.Array,
-    table: jax.Array,
-    ids: jax.Array,
-    weights: ad.UndefinedPrimal,
-    **options: Unpack[_Options],
+def _transpose(
+    cotangent: jax.Array, *operands: Any, **options: Unpack[_Options]
 ) -> list[jax.Array | None]:
-    read, cotangent = _reader(table, **options), ad.instantiate_zeros(cotangent)
+    (table, ids, *weights), cotangent = operands, ad.instantiate_zeros(cotangent)
+    if ad.is_undefined_primal(table):
+        zeros = ad.zeros_like_aval(table.aval)
+        _, pull_back = jax.vjp(
+            lambda x: pool_at_once(x, ids, *weights, **options), zeros
+        )
+        return [*pull_back(cotangent), *[None] * len(operands[1:])]
+    read = _reader(table, **options)
 
     def of_column(column: jax.Array) -> jax.Array:
         products = _arrays.widen(read(column)) * cotangent
         return products.sum(axis=tuple(range(column.ndim, products.ndim)))
 
     columns = lax.map(of_column, _columns(ids))
-    return [None, None, jnp.moveaxis(columns, 0, -1).astype(weights.aval.dtype)]
+    return [None, None, jnp.moveaxis(columns, 0, -1).astype(weights[0].aval.dtype)]
 
 
 pool_p.def_impl(_eagerly)
@@ -201,4 +204,4 @@ mlir.register_lowering(pool_p, mlir.lower_fun(pool_at_once, multiple_results=Fal
 mlir.register_lowering(pool_p, _lower_for_a_cpu, "cpu")
 batching.primitive_batchers[pool_p] = _batch
 ad.primitive_jvps[pool_p] = _jvp
-ad.primitive_transposes[pool_p] = _transpose_by_weights
+ad.primitive_transposes[pool_p] = _transpose

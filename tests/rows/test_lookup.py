@@ -140,3 +140,17 @@ def test_examples_that_are_split_over_an_explicit_mesh(spec, shape):
         actual = total(jax.device_put(table, spec), jax.device_put(ids, jax.P("d")))
     expected = table * np.bincount(ids.ravel(), minlength=40)[:, None]
     np.testing.assert_allclose(actual, expected, 1e-5)
+
+
+def test_bags_are_exported_for_any_size_of_batch():
+    pool = jax.jit(lambda ids: jpd.lookup(TABLE, ids, combiner="sum"))
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 2"), np.int32)
+    sums = jax.export.export(pool)(batch).call(np.int32([[0, 1], [2, -1]]))
+    np.testing.assert_array_equal(sums, [TABLE[0] + TABLE[1], TABLE[2]])
+
+
+def test_pooling_is_linear_in_the_table():
+    pool = lambda table: jpd.lookup(table, [[0, 0], [2, -1]], combiner="sum")
+    table = np.ones((3, 2), np.float32)
+    (actual,) = jax.linear_transpose(pool, table)(table[:2])
+    assert actual.tolist() == [[2, 2], [0, 0], [1, 1]]

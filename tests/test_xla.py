@@ -121,6 +121,8 @@ def rows_of_state_on_a_device():
     ],
 )
 def test_a_trick_lowers_its_cost(name, without, cost, monkeypatch):
+    monkeypatch.setenv("JAXOPT_PD_KERNELS", "0")  # XLA does not see into a kernel.
     with_it = cost()
     monkeypatch.setattr(_xla, name, without)
+    jax.clear_caches()
     assert 0 < with_it < cost()

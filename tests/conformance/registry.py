@@ -51,7 +51,8 @@ class Entry:
 
     @functools.cache  # noqa: B019
     def make(self, rate=0.02, **options):
-        return self.factory(rate, **options)
+        with jax.ensure_compile_time_eval():  # It outlives any trace that asks for it.
+            return self.factory(rate, **options)
 
     def params(self, rows=ROWS, dtype=jnp.float32, width=WIDTH):
         draw = jpd.uniform_rows(0.3)

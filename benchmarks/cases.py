@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from benchmarks.race import ROUNDS, Contender
 
 MILLION = 10**6
-OTHER = ", other checkout"
+OTHER, PLAIN = ", other checkout", ", plain JAX"
 ROWWISE = "FBGEMM row-wise AdaGrad"
 
 
@@ -53,7 +53,7 @@ def _click(rule: str, rows: int, model: str = "click_model") -> Contender:
 
 
 def _both_paths(name: str, ours: Contender) -> dict[str, Contender]:
-    return {name: ours, f"{name}, plain JAX": ours._replace(is_plain=True)}
+    return {name: ours, name + PLAIN: ours._replace(is_plain=True)}
 
 
 def _rowwise(function: str, **sizes: Any) -> dict[str, Contender]:
@@ -204,6 +204,7 @@ def shapes() -> Iterator[Case]:
         "bfloat16": {"dtype": "bfloat16"},
     }
     ours = {name: _table("rowwise_adagrad_v2", **v) for name, v in variants.items()}
+    ours |= _both_paths("bfloat16", ours["bfloat16"])
     yield Case("rowwise_adagrad_v2, other shapes", ours)
 
 

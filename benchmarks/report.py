@@ -4,30 +4,29 @@ import pathlib
 
 import numpy as np
 
-from benchmarks.cases import OTHER
+from benchmarks.cases import OTHER, PLAIN
 from benchmarks.race import Result
 
 HEADER = (
     "| Case | Contender | Step (ms) | Time over the first (quartiles) |"
-    " First step (s) | Peak (MB) | Temporary (MB) |\n"
-    "| --- | --- | --: | --: | --: | --: | --: |"
+    " Over plain JAX | First step (s) | Peak (MB) | Temporary (MB) |\n"
+    "| --- | --- | --: | --: | --: | --: | --: | --: |"
 )
 
 
 def lines(title: str, results: list[Result]) -> str:
     twins = {result.name + OTHER: result for result in results}
+    plain = next((result for result in results if result.name.endswith(PLAIN)), None)
 
     def line(result: Result) -> str:
-        base = twins.get(result.name, results[0])
-        ratios = np.divide(result.milliseconds, base.milliseconds)
-        low, median, high = map(_digits, np.quantile(ratios, [0.25, 0.5, 0.75]))
         is_first, temporary = result is results[0], result.temporary_megabytes
         note = " of this checkout" if result.name in twins else ""
         cells = (
             title if is_first else "",
             result.name,
             _digits(np.median(result.milliseconds)),
-            "" if is_first else f"**{median}** ({low} to {high}){note}",
+            _ratio(result, twins.get(result.name, results[0])) + note,
+            "" if plain is None or is_first else _ratio(result, plain),
             f"{result.first_step_seconds:.2f}",
             f"{result.peak_megabytes:.0f}",
             "" if temporary is None else _digits(temporary),
@@ -35,6 +34,14 @@ def lines(title: str, results: list[Result]) -> str:
         return f"| {' | '.join(cells)} |"
 
     return "\n".join(map(line, results))
+
+
+def _ratio(result: Result, base: Result) -> str:
+    if result is base:
+        return ""
+    ratios = np.divide(result.milliseconds, base.milliseconds)
+    low, median, high = map(_digits, np.quantile(ratios, [0.25, 0.5, 0.75]))
+    return f"**{median}** ({low} to {high})"
 
 
 def _digits(x: float) -> str:

@@ -117,6 +117,12 @@ def test_what_a_loop_leaves_blank_reaches_no_result(rest, monkeypatch):
     assert "blank" in names
 
 
+def test_a_table_that_stays_in_the_cache_is_left_to_xla():
+    grad = jpd.grad(lambda table, ids: jnp.sin(table[ids]).sum())
+    assert has_kernels(grad, TABLE, IDS)
+    assert not has_kernels(grad, TABLE[:100], IDS)
+
+
 def test_a_table_that_is_computed_is_not_formed_for_a_kernel():
     grad = jpd.grad(lambda table, ids: jnp.sin(table[ids]).sum())
     table = jax.ShapeDtypeStruct((10**6, 16), jnp.bfloat16)

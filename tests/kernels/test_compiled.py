@@ -19,8 +19,11 @@ WILD = [-1, -2, -(2**31), 2**31 - 1, 2**30]
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _small_bags_take_the_kernel_too():
-    with mock.patch.object(chunks, "is_worth_chunks", lambda *_: True):
+def _small_bags_and_tables_take_the_kernel_too():
+    with (
+        mock.patch.object(chunks, "is_worth_chunks", lambda *_: True),
+        mock.patch.object(calls, "_CACHE_BYTES", 0),
+    ):
         yield
 
 

@@ -13,6 +13,7 @@ from jaxopt_pd._kernels.compiled import choice
 Shape = jax.ShapeDtypeStruct
 # A piece of work is worth a thread from this many cache lines.
 _LINES_IN_A_PIECE = 1024
+_CACHE_BYTES = 2**18
 
 
 def _require(condition: bool) -> None:
@@ -32,6 +33,11 @@ def _has_whole_bytes(table: jax.Array) -> bool:
     return table.dtype == jnp.bfloat16 or (
         isinstance(table.dtype, np.dtype) and table.dtype.kind in "biufc"
     )
+
+
+def _is_in_cache(table: jax.Array, ids: jax.Array) -> bool:
+    """Then nothing needs prefetching, and XLA's own fused loop is faster."""
+    return len(table) < ids.size and table.size * table.dtype.itemsize <= _CACHE_BYTES
 
 
 def _pieces(length: int, table: jax.Array) -> int:
@@ -85,6 +91,7 @@ def blank(after: Sequence[jax.Array], *, shapes: Sequence[Shape]) -> list[jax.Ar
 def read(table: jax.Array, ids: jax.Array) -> jax.Array:
     """Rows `ids`. Padding reads as the nearest row."""
     _require(_has_whole_bytes(table) and ids.dtype == jnp.int32)
+    _require(not _is_in_cache(table, ids))
     rows = Shape((ids.size, *table.shape[1:]), table.dtype)
     pieces = _pieces(ids.size, table)
     (rows,) = _call(
@@ -107,7 +114,7 @@ def write(
     _require(_is_float32(table) if method == "add" else _has_whole_bytes(table))
     _require(_is_list(ids) and rows.shape[1:] == table.shape[1:])
     if sources is None or weights is None:
-        _require(rows.shape[:1] == ids.shape)
+        _require(rows.shape[:1] == ids.shape and not _is_in_cache(table, ids))
         operands = [table, ids, rows.astype(table.dtype)]
     else:
         _require(_is_list(ids, sources) and weights.shape == ids.shape)

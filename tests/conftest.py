@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import pathlib
@@ -18,6 +19,9 @@ IS_QUICK = not os.environ.get("JAXOPT_PD_OPTIMIZED")
 if IS_QUICK and jax.__version_info__ < (0, 11):  # Later versions lack these emitters.
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+# By default, a tenth of the time goes into collecting garbage and recording stacks.
+gc.set_threshold(200_000, 20, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 hypothesis.settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None

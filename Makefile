@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL ?= $(@D)/bin/pip install -q
 GPU_VENV ?= .venv-gpu
 CHIPS ?= h100 v5e
 COMMA = ,
@@ -70,7 +71,7 @@ $(GPU_VENV)/installed-with-torch: pyproject.toml
 
 .venv-chips/installed-for-h100: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e '.[privacy]' 'jax[cuda12-local]' nvidia-cuda-nvcc-cu12 \
+	$(INSTALL) -e '.[privacy]' 'jax[cuda12-local]' nvidia-cuda-nvcc-cu12 \
 		hypothesis pytest pytest-xdist
 	touch $@
 
@@ -81,7 +82,7 @@ $(GPU_VENV)/installed-with-torch: pyproject.toml
 
 $(VENV)/installed-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e '.[$*]'
+	$(INSTALL) -e '.[$*]'
 	touch $@ $(VENV)/installed-test
 
 .venv-demo/installed: pyproject.toml

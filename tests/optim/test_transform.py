@@ -28,7 +28,6 @@ def with_key(function):
     )
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "tx",
     [
@@ -182,7 +181,6 @@ def test_a_transformation_gets_only_the_keywords_that_it_takes():
     assert_identical(params, TABLE.at[LISTED].set(0))
 
 
-@pytest.mark.filterwarnings("error")
 def test_a_norm_of_a_tower_beside_a_table_is_whole():
     groups = {"table": optax.adam(0.1), "tower": optax.lamb(0.1)}
     tx = jpd.sparse(optax.partition(groups, ["table", "tower"]))

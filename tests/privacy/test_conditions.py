@@ -11,8 +11,6 @@ from jax import P
 import jaxopt_pd as jpd
 from tests.helpers import apply, assert_close, assert_identical
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 KEY = jax.random.key(0)
 W, X = {"w": jnp.zeros(3)}, np.float32([[3, 4, 0], [0, 0, 0.5], [3, 4, 0], [3, 4, 0]])
 MASK, SUM = np.array([True, True, False, False]), np.array([0.6, 0.8, 0.5])

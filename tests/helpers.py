@@ -5,12 +5,17 @@ from unittest import mock
 import jax
 import numpy as np
 import optax
+import pytest
 from jax.interpreters import mlir
 
 import jaxopt_pd as jpd
 from jaxopt_pd._kernels import operation
 
 REFERENCE = pathlib.Path(__file__).parent / "reference"
+# A mark overrides the filters of pyproject.toml, so it repeats their one exception.
+without_warnings = pytest.mark.filterwarnings(
+    "error", "ignore:Error reading persistent compilation cache entry"
+)
 
 
 def recordings(pattern):

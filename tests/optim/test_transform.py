@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical
+from tests.helpers import apply, assert_close, assert_identical, without_warnings
 
 KEY = jax.random.key(0)
 TABLE = jax.random.normal(KEY, (200, 3))
@@ -28,6 +28,7 @@ def with_key(function):
     )
 
 
+@without_warnings
 @pytest.mark.parametrize(
     "tx",
     [
@@ -181,6 +182,7 @@ def test_a_transformation_gets_only_the_keywords_that_it_takes():
     assert_identical(params, TABLE.at[LISTED].set(0))
 
 
+@without_warnings
 def test_a_norm_of_a_tower_beside_a_table_is_whole():
     groups = {"table": optax.adam(0.1), "tower": optax.lamb(0.1)}
     tx = jpd.sparse(optax.partition(groups, ["table", "tower"]))

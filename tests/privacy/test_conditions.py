@@ -9,7 +9,9 @@ import pytest
 from jax import P
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical
+from tests.helpers import apply, assert_close, assert_identical, without_warnings
+
+pytestmark = without_warnings
 
 KEY = jax.random.key(0)
 W, X = {"w": jnp.zeros(3)}, np.float32([[3, 4, 0], [0, 0, 0.5], [3, 4, 0], [3, 4, 0]])

@@ -6,6 +6,7 @@ from importlib import metadata
 
 import nbclient
 import nbformat
+from packaging.version import Version
 
 path = pathlib.Path(sys.argv[1])
 
@@ -21,6 +22,11 @@ def run_all(*before):
     return notebook.cells, None
 
 
+def versions():
+    return {d.name: Version(d.version) for d in metadata.distributions()}
+
+
+before = versions()
 assert metadata.version("jax") == "0.7.2"
 _, error = run_all("import jax")
 assert error and "Restarting" in error.evalue and "'jax'" in error.evalue, error
@@ -32,4 +38,6 @@ assert f"jax {metadata.version('jax')} on [" in printed, printed
 assert "The CPU kernel" not in str(cells), "Numba failed to compile a kernel."
 for name in ("jaxlib", "jax-cuda12-plugin", "jax-cuda12-pjrt"):
     assert metadata.version(name) == metadata.version("jax"), name
+after = versions()
+assert not [name for name in before if after[name] < before[name]], (before, after)
 print(f"{path} ran after one restart.")

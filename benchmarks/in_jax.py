@@ -62,7 +62,9 @@ def _optimizer(name: str) -> tuple[Any, Any]:
     if name == "sparse_adam":
         return jpd.sparse_adam(w.RATE, eps=w.ADAM_EPS), jpd.grad
     if name == "ftrl":
-        return jpd.ftrl(w.RATE, l1=w.L1, l2=w.L2, initial_accumulator=0.1), jpd.grad
+        return jpd.ftrl(
+            w.RATE, l1=w.L1, l2=w.L2, initial_accumulator=0.1, warm_start=False
+        ), jpd.grad
     if name == "ctr_optimizer":
         groups = {"table": jpd.ctr_optimizer(key), "tower": jpd.rowwise_adagrad()}
         return optax.partition(groups, {"table": "table", "tower": "tower"}), jpd.grad

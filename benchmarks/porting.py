@@ -155,7 +155,9 @@ def run_fbgemm(
 
 
 def _ftrl(learning_rate: float = RATE, **settings: Any) -> Any:
-    return jpd.ftrl(learning_rate, **{"initial_accumulator": 0.1} | settings)
+    return jpd.ftrl(
+        learning_rate, **{"initial_accumulator": 0.1, "warm_start": False} | settings
+    )
 
 
 def _keras_ftrl(*args: Any, l1: float = 0, l2: float = 0, **settings: Any) -> Any:

@@ -4,7 +4,6 @@ None is read with a default, so one that is gone raises, and turns no check off.
 """
 
 import inspect
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
@@ -66,16 +65,6 @@ def _code(function: Callable[..., object]) -> CodeType:
 
 
 _CHAINS = _code(optax.chain(optax.identity()).update), _code(optax.named_chain().update)
-_SET_TO_ZERO = optax.set_to_zero().update
-_MAPS = [
-    _code(function)
-    for function in (
-        jax.tree.map,
-        jax.tree.map_with_path,
-        jax.tree_util.tree_map,
-        jax.tree_util.tree_map_with_path,
-    )
-]
 
 
 def varying_axes(*types: jax.core.AbstractValue) -> frozenset[Hashable]:
@@ -126,36 +115,8 @@ def is_running(*functions: Callable[..., object]) -> bool:
     return any(frame.f_code is code for frame in _callers() for code in codes)
 
 
-def is_in_control_flow() -> bool:
-    """There, the branches of a cond or the turns of a loop must agree in form."""
-    return is_running(lax.cond, lax.switch, lax.scan, lax.while_loop)
-
-
-def is_in_a_users_map() -> bool:
-    """Whether the last call into JAX, from outside it, is a map over a tree."""
-
-    def is_jax(frame: FrameType) -> bool:
-        return frame.f_globals.get("__name__", "").startswith("jax.")
-
-    inside = next(
-        (list(run) for flag, run in itertools.groupby(_callers(), is_jax) if flag), []
-    )
-    return any(frame.f_code in _MAPS for frame in inside[-1:])
-
-
 def is_in_a_sum_over_devices() -> bool:
     return is_running(lax.psum, lax.pmean, lax.psum_scatter)
-
-
-def is_in_a_branch() -> bool:
-    return is_running(lax.cond, lax.switch)
-
-
-def is_zeroing_updates() -> bool:
-    """As `optax.freeze` does to a leaf, and `apply_if_finite` to a step."""
-    return is_running(_SET_TO_ZERO) or (
-        is_running(optax.tree.zeros_like) and is_in_a_branch()
-    )
 
 
 def is_later_in_a_chain() -> bool:

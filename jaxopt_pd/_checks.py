@@ -89,9 +89,7 @@ def full_precision(**settings: object) -> None:
             )
 
 
-def rate(
-    value: optax.ScalarOrSchedule | np.floating, name: str = "learning_rate"
-) -> optax.Schedule:
+def rate(value: optax.ScalarOrSchedule, name: str = "learning_rate") -> optax.Schedule:
     """Returns a number or a schedule as a schedule."""
     if callable(value):
         return value

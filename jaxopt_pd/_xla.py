@@ -1,11 +1,12 @@
 """Every trick against XLA's optimizer. Each has a test that fails without it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
@@ -25,6 +26,26 @@ def depend_on(token: ArrayLike, ids: jax.Array) -> jax.Array:
     """
     limit = jnp.where(token, _checks.MAX_ROWS, _checks.MAX_ROWS + 1)
     return jnp.minimum(ids, limit.astype(jnp.int32))
+
+
+def only_if(
+    is_needed: jax.Array, write: Callable[[jax.Array], jax.Array], table: jax.Array
+) -> jax.Array:
+    """Returns `write(table)`, which changes nothing unless it `is_needed`.
+
+    A write of ids that are all padding waits for no read, so XLA would copy the table
+    for it. It does drop a branch that is never taken.
+    """
+    return lax.cond(is_needed, write, lambda table: table, table)
+
+
+@custom_vmap
+def any_in_batch(flags: jax.Array) -> jax.Array:
+    """For `only_if`. A condition that `vmap` maps would choose between whole tables."""
+    return flags.any()
+
+
+any_in_batch.def_vmap(lambda size, is_mapped, flags: (any_in_batch(flags), False))
 
 
 def compute_once(x: jax.Array, other: jax.Array) -> jax.Array:

@@ -67,7 +67,7 @@ def test_a_renamed_attribute_raises(monkeypatch):
 def test_the_names_of_states():
     files = (f for p in (optax, jpd) for f in pathlib.Path(p.__path__[0]).rglob("*.py"))
     known = {name for f in files for name in re.findall(r"class (\w+)", f.read_text())}
-    assert {*refusals._REASONS, *refusals._TAKE_NORMS} <= known
+    assert set(refusals._REASONS) <= known
 
 
 def test_the_stack_shows_a_cond_and_the_place_in_a_chain():

@@ -21,7 +21,7 @@ LAYERS = {
     "_rows": {"_kernels"},
     "_ids": {"_rows"},
     "_autodiff": {"_rows"},
-    "_optim": {"_rows", "_autodiff"},
+    "_optim": {"_rows"},
     "_rules": {"_rows", "_optim"},
     "_renorm": {"_rows", "_optim"},
     "_ctr": {"_rows", "_optim", "_rules"},

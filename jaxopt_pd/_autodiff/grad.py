@@ -1,8 +1,7 @@
 """Sparse gradients of unchanged models."""
 
-import collections
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,10 +14,9 @@ from jaxopt_pd._autodiff.microbatches import Batch, Outcome, mean_of_pieces
 from jaxopt_pd._autodiff.program import Program
 from jaxopt_pd._autodiff.reads import Lookup
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
-from jaxopt_pd._rows import entries, sparse_rows
-from jaxopt_pd._rows.index import Index
+from jaxopt_pd._rows import entries, sparse_rows, stages
+from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.parts import Add, Bags
-from jaxopt_pd._rows.sparse_rows import SparseRows
 
 
 def value_and_grad(
@@ -58,6 +56,8 @@ def value_and_grad(
             value, aux, grads = mean_of_pieces(
                 differentiate, aux_of, params, (args, kwargs), microbatches
             )
+        mark = functools.partial(stages.marked, stage=stages.GRADIENT)
+        grads = jax.tree.map(mark, grads, is_leaf=is_guarded)
         return ((value, aux) if has_aux else value), grads
 
     return wrapped
@@ -87,15 +87,12 @@ def _differentiate(
     if chosen:
         refuse_wide_integers(batch)
     value, aux, gradients, token = loss.differentiate(is_table)
-    indexes: dict[Hashable, Index] = collections.defaultdict(Index)
-
-    def as_rows(i: int) -> SparseRows:
-        listed = tuple(tap.listed_ids for tap in gradients[i])
+    keys = [()] * len(leaves)
+    for i in chosen:
+        keys[i] = tuple(tap.listed_ids for tap in gradients[i])
         found = as_parts(gradients[i], leaves[i])
-        return sparse_rows.from_parts(found, len(leaves[i]), token, indexes[listed])
-
-    grads = (as_rows(i) if flag else gradients[i] for i, flag in enumerate(is_table))
-    return value, aux, tree.unflatten(grads)
+        gradients[i] = sparse_rows.from_parts(found, len(leaves[i]), token)
+    return value, aux, tree.unflatten(sparse_rows.with_repeats(gradients, keys))
 
 
 def grad(

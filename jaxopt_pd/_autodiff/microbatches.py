@@ -1,6 +1,5 @@
 """A gradient as the mean of those of pieces of the batch, one piece at a time."""
 
-import collections
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -11,10 +10,10 @@ import numpy as np
 import optax
 from jax import lax
 from jax.tree_util import KeyPath, keystr
+from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _kernels, _xla
 from jaxopt_pd._rows import entries, sparse_rows
-from jaxopt_pd._rows.index import Index
 from jaxopt_pd._rows.parts import Add, Bags
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
@@ -34,7 +33,7 @@ class _Piece(NamedTuple):
 
     summed: dict[int, jax.Array | _Table]
     kept: dict[int, tuple[Add | Bags, ...]]
-    tokens: list[sparse_rows.Token]
+    tokens: list[ArrayLike]
     loss: jax.Array
     aux: list[object]
 
@@ -49,7 +48,7 @@ def mean_of_pieces(
     """`aux_of` is only traced, on the whole batch, to see which axes follow it."""
     arrays, rebuild = _arrays_of(batch, count)
     leaves, tree = jax.tree.flatten(params)
-    indexes: dict[int, Hashable] = {}
+    keys: list[Hashable] = [None] * len(leaves)  # equal for leaves that share ids
     first_aux: list[object] = []
 
     def piece(arrays: list[jax.Array]) -> _Piece:
@@ -60,35 +59,36 @@ def mean_of_pieces(
             if not isinstance(gradient, SparseRows):
                 result.summed[i] = _arrays.widen(gradient)
                 continue
-            parts: Any = sparse_rows.stored_parts(gradient)
-            result.tokens[:] = [sparse_rows.loss_token(gradient)]
+            keys[i] = sparse_rows.key_of_ids(gradient)
+            parts: Any = sparse_rows.parts_of(gradient)
+            result.tokens[:] = [sparse_rows.shortcuts_of(gradient).token]
             size = sum(entries.sample(part).size for part in parts)
             if count * size > 2 * jnp.size(leaves[i]):
                 result.summed[i] = _in_full(gradient, parts)
             else:
-                result.kept[i], indexes[i] = parts, sparse_rows.index_of(gradient)
+                result.kept[i] = parts
         return result
 
     total = _run(piece, [_cut(x, count) for x in arrays], count)
     token = _xla.token_of(total.loss.sum(), *map(jnp.asarray, total.tokens))
-    joined: dict[Hashable, Index] = collections.defaultdict(Index)
 
     def mean(i: int) -> jax.Array | SparseRows:
         if i in total.kept:
-            parts, index = jax.tree.map(_join, total.kept[i]), joined[indexes[i]]
-            return sparse_rows.from_parts(parts, len(leaves[i]), token, index) / count
+            parts = jax.tree.map(_join, total.kept[i])
+            return sparse_rows.from_parts(parts, len(leaves[i]), token) / count
         summed, dtype = total.summed[i], jnp.result_type(leaves[i])
         if not isinstance(summed, _Table):
             return (summed / count).astype(dtype)
         ids = jnp.where(summed.listings > 0, _arrays.positions(len(leaves[i])), -1)
-        part = Add(ids, (summed.sums / count).astype(dtype))
+        part = Add(ids, summed.sums / count)
         return sparse_rows.from_parts([part], len(ids), token)
 
     def whole_aux() -> list[object]:
         return list(filter(_is_array, jax.tree.leaves(aux_of(batch))))
 
     aux = _joined_aux(first_aux[0], total.aux, whole_aux, set(map(len, arrays)))
-    return total.loss.mean(), aux, tree.unflatten(map(mean, range(len(leaves))))
+    grads = sparse_rows.with_repeats(list(map(mean, range(len(leaves)))), keys)
+    return total.loss.mean(), aux, tree.unflatten(grads)
 
 
 def _is_array(x: object) -> bool:
@@ -147,9 +147,10 @@ def _join(stack: jax.Array) -> jax.Array:
 
 
 def _in_full(rows: SparseRows, parts: tuple[Add | Bags, ...]) -> _Table:
-    zeros = _arrays.widen(jnp.zeros(rows.shape, rows.dtype))
+    zeros = jnp.zeros(rows.shape, rows.dtype)
     unlisted = jnp.zeros(rows.num_rows, jnp.int32)
-    listings = _kernels.put(unlisted, rows.ids, jnp.ones_like(rows.ids))
+    ids = entries.flat_ids(parts)
+    listings = _kernels.put(unlisted, ids, jnp.ones_like(ids))
     return _Table(entries.add_to(zeros, parts), listings)
 
 

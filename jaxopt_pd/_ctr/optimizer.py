@@ -14,14 +14,22 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.table import FeatureTable, Impressions, is_table
-from jaxopt_pd._optim import layout, matching
+from jaxopt_pd._optim import dataflow, layout, matching
 from jaxopt_pd._optim.averaging import AverageState
 from jaxopt_pd._optim.block import check_gradient
-from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._optim.freezing import FreezeRowsState
+from jaxopt_pd._rows import entries, sparse_rows, stages
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import rowwise_adagrad
 from jaxopt_pd._types import TreeDef
+
+_MISPLACED = {
+    AverageState: "average_weights, which would miss new vectors. Chain it after"
+    " ctr_optimizer.",
+    FreezeRowsState: "freeze_rows, which would not stop new vectors. Chain it before"
+    " ctr_optimizer.",
+}
 
 
 class CtrState(NamedTuple):
@@ -52,6 +60,11 @@ def ctr_optimizer(
     Call `update(grads, state, params, impressions=Impressions(...))`. For a tree of
     tables, `impressions` is a tree like it. The defaults suit a summed loss.
 
+    New vectors take the places of spare entries in the update, so that it has the
+    length of the gradient. There are enough if the loss reads the vector of every id
+    that is shown. Otherwise the update may be longer, which `lax.cond` refuses. If it
+    is not, and the places run out, its `values` are NaN.
+
     Args:
         key: With a row's id and how often it was evicted, it decides the row's vector.
         weight: The row optimizer of the weights. By default
@@ -62,7 +75,8 @@ def ctr_optimizer(
         click_coeff: The score of a click.
         initial_range: New vectors are uniform between this and its negative.
         scale_by_show: Gives each row's shows in the batch to the rules as
-            `grad_divisor`.
+            `grad_divisor`. As in Paddle, Adam ignores it, and so does FTRL; one of the
+            two rules must use it.
 
     Returns:
         A transformation for a `FeatureTable`, or a tree of them.
@@ -119,10 +133,14 @@ def table_optimizer(
             weight=rules.weight.init(parts.weight),
             embedding=rules.embedding.init(parts.embedding),
         )
-        if any(isinstance(x, AverageState) for x in layout.named_tuples(state)):
+        for part in layout.named_tuples(state):
+            if fix := _MISPLACED.get(type(part)):
+                raise ValueError(f"weight and embedding must not hold {fix}")
+        if scale_by_show and not any(map(_takes_divisor, rules, parts)):
             raise ValueError(
-                "weight and embedding must not hold average_weights, which would miss"
-                " new vectors. Chain it after ctr_optimizer."
+                "scale_by_show=True needs a rule that divides by grad_divisor, got none"
+                " for the weight or the embedding. Use an AdaGrad rule or"
+                " sparse_sgd(use_divisor=True), or leave scale_by_show out."
             )
         return state
 
@@ -145,10 +163,10 @@ def table_optimizer(
         ):
             for part, param in zip(gradient, table, strict=True):
                 check_gradient(path, part, param)
+                stages.check_before_a_rule(part)
             seen = _seen_by(impressions, path, len(tables))
-            repeats = sparse_rows.repeats_like(
-                gradient.embedding, seen.ids.ravel(), len(table.weight)
-            )
+            shown = _arrays.replicated(seen.ids).ravel()
+            repeats = _repeats_of(shown, gradient.embedding, len(table.weight))
             batches.append(counts.Batch.of(seen, repeats, ledger))
         if scale_by_show:
             extra["grad_divisor"] = tree.unflatten(map(_shows, batches, tables))
@@ -164,13 +182,15 @@ def table_optimizer(
         vectors = tree.flatten_up_to(vector_steps)
         for i, path in enumerate(paths):
             kept = earned[i].embedding  # Its ids come from reading the ledger.
-            token = isinstance(kept, SparseRows) and (kept.ids < 0).all()
-            ledgers[i], admitted = counts.add_batch(
-                ledgers[i], batches[i], _pair(coefficients), threshold, token
-            )
+            token, least = False, threshold
             if isinstance(kept, SparseRows):
-                sparse_rows.make_room(kept, len(admitted.ids))
-            vectors[i] += first_vectors(state.key, path, admitted, tables[i].embedding)
+                token = (sparse_rows.merge(kept).ids < 0).all()
+                least = _threshold_for(batches[i].ids, kept, threshold)
+            ledgers[i], admitted = counts.add_batch(
+                ledgers[i], batches[i], _pair(coefficients), least, token
+            )
+            new = first_vectors(state.key, path, admitted, tables[i].embedding)
+            vectors[i] = stages.marked(_with_new(vectors[i], new), stages.STEP)
         steps = map(FeatureTable, tree.flatten_up_to(weight_steps), vectors)
         return tree.unflatten(steps), CtrState(
             key=state.key,
@@ -182,8 +202,8 @@ def table_optimizer(
 
     def first_vectors(
         key: jax.Array, path: KeyPath, admitted: counts.Admitted, table: jax.Array
-    ) -> SparseRows:
-        (num_rows, dim), length = table.shape, len(admitted.ids)
+    ) -> Merged:
+        dim, length = table.shape[1], len(admitted.ids)
         key = _random.for_leaf(key, _random.Stream.VECTORS, keystr(path))
 
         def draw(_: None, rows: counts.Admitted) -> tuple[None, jax.Array]:
@@ -200,9 +220,7 @@ def table_optimizer(
                 *(_kernels.take(x, order, fill=-1) for x in admitted)
             )
         _, values = _kernels.in_chunks(draw, None, admitted, count, dim)
-        return sparse_rows.from_parts(
-            [Merged(admitted.ids, values, count, length)], num_rows
-        )
+        return Merged(admitted.ids, values, count, length)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -260,6 +278,58 @@ def _seen_by(impressions: object, path: KeyPath, num_tables: int) -> Impressions
             " them shaped like params."
         )
     return Impressions(seen.ids, seen.clicks, seen.shows, seen.slots)
+
+
+def _takes_divisor(
+    rule: optax.GradientTransformationExtraArgs, params: optax.Params
+) -> bool:
+    def update(divisor: jax.Array, params: optax.Params) -> optax.Updates:
+        return rule.update(params, rule.init(params), params, grad_divisor=divisor)[0]
+
+    try:
+        traced = jax.make_jaxpr(update)(1.0, jax.tree.map(layout.shape_of, params))
+    except TypeError:  # It needs other extra arguments, so cannot be judged yet.
+        return True
+    return any(0 in needed for needed in dataflow.ingredients(traced))
+
+
+def _repeats_of(ids: jax.Array, gradient: object, num_rows: int) -> _kernels.Repeats:
+    """Those that the gradient has, if it turns out to list the same ids."""
+    is_rows = isinstance(gradient, SparseRows)
+    known = sparse_rows.shortcuts_of(gradient).repeats if is_rows else None
+    if known is None or not 0 < len(ids) == len(known.first):
+        return _kernels.find_repeats(ids, num_rows)
+    assert is_rows
+    listed = _arrays.replicated(entries.flat_ids(sparse_rows.parts_of(gradient)))
+    is_same = jnp.where(
+        known.first < 0, ~_arrays.in_range(ids, num_rows), listed == ids
+    ).all()
+    ids, known = jax.tree.map(
+        lambda x: _arrays.vary(x, _arrays.axes_of(is_same)), (ids, known)
+    )
+    return jax.lax.cond(
+        is_same, lambda: known, lambda: _kernels.find_repeats(ids, num_rows)
+    )
+
+
+def _threshold_for(
+    ids: jax.Array, gradient: SparseRows, threshold: ArrayLike
+) -> ArrayLike:
+    """No score reaches that of a frozen row."""
+    frozen = sparse_rows.shortcuts_of(gradient).frozen_ids
+    if frozen is None:
+        return threshold
+    return jnp.where(_arrays.resize(frozen, len(ids)) == ids, jnp.nan, threshold)
+
+
+def _with_new(step: jax.Array | SparseRows, new: Merged) -> jax.Array | SparseRows:
+    if not isinstance(step, SparseRows):
+        return entries.add_to(step, [new])
+    length = len(step.values)
+    if length < min(new.length, step.num_rows):  # Ids are shown that it cannot list.
+        length += new.length
+    parts = *sparse_rows.parts_of(step), new.astype(step.dtype)
+    return sparse_rows.with_parts(step, parts, length=length, is_written=None)
 
 
 def _shows(batch: counts.Batch, table: FeatureTable) -> SparseRows:

@@ -11,6 +11,7 @@ from jax.tree_util import KeyPath, keystr
 from jaxopt_pd import _checks
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.optimizer import CtrState
+from jaxopt_pd._ctr.table import possible_clicks
 from jaxopt_pd._optim import layout, matching
 
 
@@ -113,10 +114,12 @@ def with_feature_stats(
         return jnp.where((value >= 0) & (value < jnp.inf), value, 0)
 
     for path, ledger in ledgers.items():
-        ledgers[path] = ledger.with_counts(
-            checked("show", path, shows.get(path)),
-            checked("click", path, clicks.get(path)),
-        )
+        show = checked("show", path, shows.get(path))
+        click = checked("click", path, clicks.get(path))
+        if click is not None:
+            most = ledger.counts[:, 0] if show is None else show
+            click = possible_clicks(f"click{keystr(path)}", click, most)
+        ledgers[path] = ledger.with_counts(show, click)
     return with_ledgers(state, ledgers)
 
 

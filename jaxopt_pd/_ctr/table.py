@@ -47,8 +47,8 @@ class Impressions:
     """The features that a batch showed, and which of them were clicked. A pytree.
 
     Every field is stored in the shape of `ids`. Ids outside the table count nothing.
-    Nor does a count that is infinite or, under `jit`, where it cannot be refused,
-    negative or NaN.
+    Counts that cannot be are refused: those that are negative or not finite, and more
+    clicks than shows. Under `jit`, where nothing can raise, they count nothing.
 
     Args:
         ids: Rows of the table, such as `(batch, fields)`.
@@ -80,12 +80,14 @@ class Impressions:
             value = jnp.asarray(value, jnp.float32)
             if not _checks.is_traced(value) and value.size:
                 with jax.ensure_compile_time_eval():
-                    _checks.number(f"Each of {name}", value.min(), at_least=0)
+                    for extreme in (value.min(), value.max()):
+                        _checks.number(f"Each of {name}", extreme, at_least=0)
             value = jnp.where((value >= 0) & (value < jnp.inf), value, 0)
             return _per_id(name, _arrays.over_rows(value, ids), ids, "per example")
 
-        self.clicks = counts("clicks", clicks)
-        self.shows = counts("shows", 1 if shows is None else shows)
+        shows = 1 if shows is None else shows
+        self.clicks, self.shows = counts("clicks", clicks), counts("shows", shows)
+        self.clicks = possible_clicks("clicks", self.clicks, self.shows)
         self.slots = None
         if slots is not None:
             self.slots = _per_id("slots", _checks.ids(slots, "slots"), ids, "per field")
@@ -104,6 +106,18 @@ class Impressions:
         return jax.tree.map(
             lambda x: collectives.all_gather(jnp.atleast_1d(x), axis_name), self
         )
+
+
+def possible_clicks(name: str, clicks: jax.Array, shows: jax.Array) -> jax.Array:
+    """Refuses more clicks than shows. Where that cannot be seen, they become 0."""
+    is_possible = clicks <= shows
+    if not _checks.is_traced(is_possible) and not is_possible.all():
+        first = is_possible.argmin()
+        raise ValueError(
+            f"{name} must be at most the shows, got {clicks.ravel()[first]:g} for"
+            f" {shows.ravel()[first]:g}. Give the shows too, or clicks of 0 and 1."
+        )
+    return jnp.where(is_possible, clicks, 0)
 
 
 def _per_id(name: str, value: jax.Array, ids: jax.Array, per: str) -> jax.Array:

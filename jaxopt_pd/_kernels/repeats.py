@@ -4,7 +4,8 @@ Each way of doing so gives every entry the first position that holds the same id
 agree exactly, so the choice among them changes the speed alone.
 """
 
-from collections.abc import Callable, Sequence
+import collections
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ from jaxopt_pd._kernels.operation import Operation
 
 _SLOTS_PER_ID = 4
 _LONG = 2**14
+# So many lists, each no longer than this, are searched by one piece of code.
+_MANY, _SHORT = 4, 4096
 
 
 def _first_in_slot(slots: jax.Array, num_slots: int) -> jax.Array:
@@ -74,6 +77,11 @@ class Repeats(NamedTuple):
         distinct = jnp.where(first == position, ids, -1)
         return cls(first, distinct, position if order is None else order)
 
+    def without(self, is_gone: jax.Array) -> "Repeats":
+        """When all entries of some ids have become padding."""
+        first, distinct = (jnp.where(is_gone, -1, x) for x in self[:2])
+        return Repeats(first, distinct, self.order)
+
 
 def _search_on_a_cpu(ids: jax.Array, *, num_slots: int | None = None) -> Repeats:
     """There XLA sorts slowly."""
@@ -116,7 +124,27 @@ def find_repeats(ids: jax.Array, num_rows: int) -> Repeats:
     return _search(ids, num_slots=num_rows if is_short else None)
 
 
-def find_repeats_in_each(lists: Sequence[tuple[jax.Array, int]]) -> list[Repeats]:
+def find_repeats_in_each(
+    lists: Mapping[Hashable, tuple[jax.Array, int]],
+) -> dict[Hashable, Repeats]:
+    """Takes ids and a number of rows. XLA would compile a search for each table.
+
+    It leaves out the lists of tiny tables, which are quicker to sum whole.
+    """
+    groups, found = collections.defaultdict(list), {}
+    for key, (ids, num_rows) in lists.items():
+        if 0 < len(ids) <= _SHORT and len(ids) < 16 * num_rows:
+            groups[len(ids)].append(key)
+    for group in (group for group in groups.values() if len(group) >= _MANY):
+        together = _find_together([lists[key] for key in group])
+        found.update(zip(group, together, strict=True))
+    for key, (ids, num_rows) in lists.items():
+        if key not in found and len(ids) < num_rows:
+            found[key] = find_repeats(ids, num_rows)
+    return found
+
+
+def _find_together(lists: Sequence[tuple[jax.Array, int]]) -> list[Repeats]:
     """`find_repeats` for lists of one length, in one piece of code."""
     stack = jnp.stack([_arrays.replicated(ids) for ids, _ in lists])
     num_rows = np.array([[count] for _, count in lists], np.int32)

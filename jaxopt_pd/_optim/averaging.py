@@ -16,7 +16,7 @@ from jax.tree_util import KeyPath, keystr
 from jaxopt_pd import _arrays, _checks, _kernels, _xla
 from jaxopt_pd._optim import layout, matching
 from jaxopt_pd._optim.block import Block, check_gradient
-from jaxopt_pd._rows import compensated, sparse_rows
+from jaxopt_pd._rows import compensated, sparse_rows, stages
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.sparse_rows import SparseRows
@@ -84,6 +84,7 @@ def average_weights(
         named, tree = jax.tree.flatten_with_path(updates, is_leaf=is_guarded)
         for path, leaf in named:
             check_gradient(path, leaf, None)
+            stages.check_after_a_rule(leaf, "average_weights")
         own = matching.checked(state, jax.eval_shape(_init, params))
         columns = map(tree.flatten_up_to, (params, own.average, own.row_clock))
         results = [
@@ -95,7 +96,8 @@ def average_weights(
             jnp.stack(compensated.add(own.clock[0], own.clock[1], tick(own.count))),
             *(tree.unflatten(leaf[i] for _, leaf in results) for i in (0, 1)),
         )
-        return tree.unflatten(x for x, _ in results), matching.recast(new, state)
+        passed = (stages.marked(x, "average_weights") for x, _ in results)
+        return tree.unflatten(passed), matching.recast(new, state)
 
     return optax.GradientTransformationExtraArgs(_init, update)
 
@@ -126,14 +128,15 @@ def _catch_up(
     check_gradient(path, update, table)
     if not isinstance(update, SparseRows):
         block = Block(_arrays.any_in_row(update))
-        return update, _on_block(table, clock, stored, block)[0]
-    parts, token = sparse_rows.parts_of(update), jnp.zeros((), bool)
+        return jnp.asarray(update), _on_block(table, clock, stored, block)[0]
+    shortcuts = sparse_rows.shortcuts_of(update)
+    parts, token = shortcuts.parts, jnp.zeros((), bool)
     for part in parts:
         count = part.count if isinstance(part, Merged) else None
         ids = part.ids if isinstance(part, Merged) else part.flat_ids()
         stored, token = _on_rows(table, clock, (stored, token), ids, count)
-    index = sparse_rows.index_of(update)
-    return sparse_rows.with_parts(update, parts, index, token), stored
+    changes = {"repeats": shortcuts.repeats, "token": token | shortcuts.token}
+    return sparse_rows.with_parts(update, parts, **changes), stored
 
 
 _Progress = tuple[_Leaf, jax.Array]  # with a token that waits for the rows read so far

@@ -1,24 +1,24 @@
 """The rows of each leaf that a step works on, as a dense block."""
 
-import contextvars
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath, keystr
+from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _borrowed, _kernels, _xla
-from jaxopt_pd._optim import layout
-from jaxopt_pd._rows import sparse_rows
-from jaxopt_pd._rows.guard import Guarded, is_guarded
+from jaxopt_pd import _arrays, _kernels, _random, _xla
+from jaxopt_pd._optim import layout, matching
+from jaxopt_pd._rows import entries, half, sparse_rows
+from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.merged import Merged
+from jaxopt_pd._rows.parts import Move
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._types import TreeDef
-
-Result = TypeVar("Result")
 
 
 class Block(NamedTuple):
@@ -66,27 +66,6 @@ class BlockInfo(NamedTuple):
 
 
 Infos = Mapping[str, BlockInfo]  # by the path of the leaf, which optax.masked keeps
-_ENCLOSING: contextvars.ContextVar[Infos | None] = contextvars.ContextVar(
-    "blocks", default=None
-)
-
-
-def tell_of_blocks(update: Callable[..., Result], infos: Infos) -> Result:
-    """Calls `update`, so that `leaves_of` finds `infos` inside it.
-
-    An argument is the way that passes through `jit`, but some transformations take no
-    keyword that they do not know.
-    """
-    try:
-        return update(blocks=infos)
-    except TypeError as error:
-        if "'blocks'" not in str(error):
-            raise
-    before = _ENCLOSING.set(infos)
-    try:
-        return update()
-    finally:
-        _ENCLOSING.reset(before)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +76,7 @@ class Leaf:
         source: The gradient as it was given.
         gradient: The same, with repeats summed, in at least float32.
         divisor: A number for each row of the block, from `grad_divisor`.
+        is_inner: Whether it is the block of an enclosing `sparse`.
     """
 
     name: str
@@ -105,25 +85,60 @@ class Leaf:
     gradient: jax.Array | Merged
     block: Block
     divisor: jax.Array | None
+    is_inner: bool
 
     @property
     def shape(self) -> jax.ShapeDtypeStruct:
         return layout.shape_of(self.source if self.param is None else self.param)
 
-    def to_update(self, step: jax.Array | Merged) -> jax.Array | SparseRows:
-        """A step on the block, in the form of the gradient."""
+    def seed(self, counter: ArrayLike) -> jax.Array | None:
+        """For rounding its weights at this step, unless they need no rounding here."""
+        if self.is_inner:
+            return None
+        if self.param is None and half.is_half(self.source):
+            raise ValueError(
+                f"Rounding the step of grads{self.name}, which is {self.source.dtype},"
+                " needs params, got None. Call tx.update(grads, state, params)."
+            )
+        if self.param is not None and not half.is_half(self.param):
+            return None
+        key = jnp.full(2, counter).astype(jnp.uint32)
+        return _random.for_leaf(key, _random.Stream.ROUNDING, self.name)[0] | 1
+
+    def to_update(
+        self, step: jax.Array | Move | Merged, seed: ArrayLike | None = None
+    ) -> jax.Array | SparseRows:
+        """A step on the block, in the form and the dtype of the gradient.
+
+        With a seed, 16-bit weights are rounded by chance. A `SparseRows` carries the
+        seed to where it is written. An array cannot, so it is rounded now.
+        """
         if isinstance(self.source, SparseRows):
             assert isinstance(self.gradient, Merged)
             if not isinstance(step, Merged):
-                step = self.gradient.with_values(_arrays.widen(step))
-            if _borrowed.is_in_control_flow():
-                step = step.astype(self.gradient.sample.dtype)
-            return sparse_rows.with_parts(self.source, [step])
+                step = self.gradient.with_values(step)
+            step = step.astype(self.source.dtype)
+            changes = {} if seed is None else {"seed": seed}
+            return sparse_rows.with_parts(self.source, [step], **changes)
         assert not isinstance(step, Merged)
         # An array keeps the gradient's dtype, or p + u would change that of p.
         is_float = jnp.issubdtype(self.source.dtype, jnp.inexact)
-        step = step.astype(self.source.dtype) if is_float else step
+        dtype = (self.source if is_float else self.gradient).dtype
+        if seed is not None and self.param is not None:
+            step = _rounded(step, self.param, seed, dtype)
+        step = step.difference(dtype) if isinstance(step, Move) else step.astype(dtype)
         return _xla.rows_or_minus_zero(self.block.touched, step)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _rounded(
+    step: jax.Array | Move, w: jax.Array, seed: jax.Array, dtype: jnp.dtype
+) -> jax.Array:
+    """The step from `w` to a neighbour of where it leads."""
+    old = _arrays.widen(w)
+    move = step if isinstance(step, Move) else Move(old, old + step)
+    move = move._replace(new=half.round_by_chance(move.new, w.dtype, seed))
+    return jnp.where(jnp.isinf(old), 0, move.difference(dtype))
 
 
 def leaves_of(
@@ -134,10 +149,10 @@ def leaves_of(
 ) -> tuple[list[Leaf], TreeDef]:
     named, tree = jax.tree.flatten_with_path(grads, is_leaf=is_guarded)
     tables = [None] * len(named) if params is None else tree.flatten_up_to(params)
-    blocks = blocks or _ENCLOSING.get()
     for (path, source), table in zip(named, tables, strict=True):
         check_gradient(path, source, table)
-    sparse_rows.index_together([x for _, x in named if isinstance(x, SparseRows)])
+    paths, sources = [path for path, _ in named], [source for _, source in named]
+    divisors = matching.Prefixes(grad_divisor, is_guarded)
 
     def leaf(
         path: KeyPath, source: jax.Array | SparseRows, table: jax.Array | None
@@ -150,16 +165,14 @@ def leaves_of(
             source = jnp.asarray(source)
             gradient = _arrays.widen(source)
             block = Block(outer.touched if outer else _arrays.any_in_row(source))
-        divisor = (
-            outer.divisor if outer else _divisor(grad_divisor, path, source, block)
-        )
-        return Leaf(keystr(path), source, table, gradient, block, divisor)
+        divisor = outer.divisor if outer else _divisor(divisors, path, source, block)
+        return Leaf(keystr(path), source, table, gradient, block, divisor, bool(outer))
 
-    return [leaf(*item, table) for item, table in zip(named, tables, strict=True)], tree
+    return list(map(leaf, paths, sparse_rows.with_repeats(sources), tables)), tree
 
 
 def check_gradient(path: KeyPath, gradient: object, param: jax.Array | None) -> None:
-    if isinstance(gradient, Guarded) and not isinstance(gradient, SparseRows):
+    if is_guarded(gradient) and not isinstance(gradient, SparseRows):
         raise TypeError(f"grads{keystr(path)} is {type(gradient)}.")
     if param is not None and layout.shape_of(gradient).shape != jnp.shape(param):
         raise ValueError(
@@ -169,19 +182,18 @@ def check_gradient(path: KeyPath, gradient: object, param: jax.Array | None) -> 
 
 
 def _divisor(
-    given: object, path: KeyPath, source: jax.Array | SparseRows, block: Block
+    given: matching.Prefixes,
+    path: KeyPath,
+    source: jax.Array | SparseRows,
+    block: Block,
 ) -> jax.Array | None:
     """One leaf's part of `grad_divisor`."""
-    entries = jax.tree.leaves_with_path(
-        given, is_leaf=lambda x: x is None or is_guarded(x)
-    )
-    matches = [x for prefix, x in entries if path[: len(prefix)] == prefix]
-    if not matches:
+    if not given.covers(path):
         raise ValueError(
             f"grad_divisor has no entry for params{keystr(path)}. Give a number, an"
             " array, a SparseRows, or a tree of them (or of None) shaped like params."
         )
-    divisor, rows = matches[0], source.shape[:1]
+    divisor, rows = given.at(path), source.shape[:1]
     if divisor is None:
         return None
     shape = layout.shape_of(divisor).shape
@@ -198,7 +210,8 @@ def _divisor(
 
 def _sums_at(block: Block, divisor: SparseRows) -> jax.Array:
     """The sums of `divisor` at the block's rows, and 1 where it has none."""
-    ids, values, size = divisor.ids, _arrays.widen(divisor.values), len(block.touched)
+    ids = entries.flat_ids(sparse_rows.parts_of(divisor))
+    values, size = divisor.values, len(block.touched)
 
     def by_search() -> jax.Array:
         places = ids

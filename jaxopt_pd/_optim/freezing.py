@@ -1,28 +1,38 @@
 """Keeping some rows of a table as they are."""
 
-import collections
 import dataclasses
-from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxopt_pd import _arrays, _kernels
 from jaxopt_pd._optim import layout, matching
-from jaxopt_pd._rows import sparse_rows
-from jaxopt_pd._rows.entries import Part
+from jaxopt_pd._rows import entries, sparse_rows
 from jaxopt_pd._rows.guard import is_guarded
-from jaxopt_pd._rows.index import Index
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
+Mask = jax.Array | np.ndarray
 
-class FreezeRowsState(NamedTuple):
-    """Empty. By its name `sparse` knows to refuse it."""
+
+class _NoFields(NamedTuple):
+    pass
+
+
+class FreezeRowsState(_NoFields):
+    """Empty. By its name `sparse` knows to refuse it.
+
+    As `init` returns it, it also holds the masks, for `shrink`.
+    """
+
+    masks: matching.Prefixes | None = None
+
+    def __getstate__(self) -> None:
+        return None
 
 
 def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
@@ -30,8 +40,8 @@ def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
 
     A frozen row counts as not listed, so no rule of ours, and nothing inside `sparse`,
     moves it or its state. In a dense gradient it becomes zeros, which a stock optimizer
-    outside `sparse` may still decay. A show/click table goes by its `Impressions`: give
-    a frozen row the id -1 there, or it may earn a vector. `shrink` may still evict it.
+    outside `sparse` may still decay. In a show/click table it is still counted, but it
+    earns no vector, and `shrink` never evicts it.
 
     Args:
         masks: A tree like params, or a prefix of it, with None for a leaf that trains,
@@ -47,43 +57,79 @@ def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
         >>> optax.apply_updates(table, updates).tolist()
         [0.0, -1.0]
     """
-    given = jax.tree.leaves_with_path(masks, is_leaf=_is_list_of_flags)
-    by_name = {matching.name_of(path): _checked(path, mask) for path, mask in given}
+    checked = jax.tree.map_with_path(_checked, masks, is_leaf=_is_list_of_flags)
+    given = matching.Prefixes(checked, lambda _: False)
+
+    def init(params: optax.Params) -> FreezeRowsState:
+        state = FreezeRowsState()
+        state.masks = given
+        return state
 
     def update(
         updates: optax.Updates,
         state: optax.OptState,
         params: optax.Params | None = None,
+        *,
+        impressions: object = None,
         **_: object,
     ) -> tuple[optax.Updates, optax.OptState]:
         def is_leaf(node: object) -> bool:
             return is_guarded(node) or isinstance(node, optax.MaskedNode)
 
         named, tree = jax.tree.flatten_with_path(updates, is_leaf=is_leaf)
-        paths, leaves = [path for path, _ in named], [leaf for _, leaf in named]
-        indexes: dict[Hashable, Index] = collections.defaultdict(Index)
-        for prefix, mask in by_name.items():
-            chosen = [i for i, at in enumerate(paths) if matching.is_under(prefix, at)]
-            if not chosen:
-                known = [".".join(matching.name_of(path)) for path in paths]
-                raise ValueError(
-                    "masks must be a tree like params, got a mask for"
-                    f" {'.'.join(prefix)}, which is not among {known}."
-                )
-            for i in chosen:
-                leaves[i] = _without(paths[i], leaves[i], mask, indexes)
-        return tree.unflatten(leaves), state
+        paths = [path for path, _ in named]
+        if stray := given.unused(paths):
+            raise ValueError(
+                f"masks must be a tree like params, got a mask for {_dotted(stray[0])},"
+                f" which is not among {list(map(_dotted, paths))}."
+            )
+        shown = _shown_ids(updates, impressions)
+        return tree.unflatten(
+            _without(path, leaf, given.at(path), shown.get(path))
+            for path, leaf in named
+        ), state
 
-    return optax.GradientTransformationExtraArgs(
-        lambda params: FreezeRowsState(), update
-    )
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def frozen_rows(first_state: optax.OptState, path: KeyPath) -> list[Mask]:
+    """The masks for one leaf of the params, from what `tx.init` has just returned."""
+    found = []
+    for part in layout.named_tuples(first_state):
+        if isinstance(part, FreezeRowsState):
+            if part.masks is None:
+                raise ValueError(
+                    "tx.init must return the state of freeze_rows as that makes it, got"
+                    " a copy, as from jax.jit. Pass the chain itself as tx."
+                )
+            found.append(part.masks.at(path))
+    return [mask for mask in found if mask is not None]
+
+
+def _dotted(path: KeyPath) -> str:
+    return ".".join(matching.name_of(path))
+
+
+def _shown_ids(updates: optax.Updates, impressions: object) -> dict[KeyPath, jax.Array]:
+    """By the path of each show/click table's vectors, the ids of its `Impressions`."""
+
+    def is_table(node: object) -> bool:
+        return getattr(node, "_fields", None) == ("weight", "embedding")
+
+    seen = matching.Prefixes(impressions, lambda node: hasattr(node, "clicks"))
+    nodes = jax.tree.leaves_with_path(updates, lambda x: is_table(x) or is_guarded(x))
+    return {
+        (*path, GetAttrKey("embedding")): _arrays.replicated(seen.at(path).ids).ravel()
+        for path, node in nodes
+        if is_table(node) and hasattr(seen.at(path), "clicks")
+    }
 
 
 def _is_list_of_flags(node: object) -> bool:
     return isinstance(node, list) and bool(node) and all(map(np.isscalar, node))
 
 
-def _checked(path: KeyPath, mask: object) -> jax.Array | np.ndarray:
+def _checked(path: KeyPath, mask: object) -> Mask:
     array = mask if isinstance(mask, jax.Array) else np.asarray(mask)
     if array.dtype != bool or array.ndim != 1:
         raise TypeError(
@@ -97,10 +143,10 @@ def _checked(path: KeyPath, mask: object) -> jax.Array | np.ndarray:
 def _without(
     path: KeyPath,
     gradient: jax.Array | SparseRows | optax.MaskedNode,
-    mask: jax.Array | np.ndarray,
-    indexes: dict[Hashable, Index],
+    mask: Mask | None,
+    shown: jax.Array | None,
 ) -> object:
-    if isinstance(gradient, optax.MaskedNode):
+    if mask is None or isinstance(gradient, optax.MaskedNode):
         return gradient
     if is_guarded(gradient) and not isinstance(gradient, SparseRows):
         raise TypeError(
@@ -113,15 +159,28 @@ def _without(
             f" {shape}, got {len(mask)}."
         )
     if not isinstance(gradient, SparseRows):
-        return _arrays.where_rows(~mask, gradient)
+        if shown is None:
+            return _arrays.where_rows(~mask, gradient)
+        # Zeros would not tell the table which rows may earn no vector.
+        every = jnp.where(
+            _arrays.any_in_row(gradient), _arrays.positions(len(mask)), -1
+        )
+        gradient = SparseRows(every, gradient, len(mask))
 
-    def unlisted(part: Part) -> Part:
+    def unlisted(part: entries.Part) -> entries.Part:
         ids = jnp.where(_kernels.take(mask, part.ids), -1, part.ids)
         if isinstance(part, Merged):
             return dataclasses.replace(part, ids=ids)
         return part._replace(ids=ids)
 
-    # Leaves that had the same ids, and have the same mask, still have.
-    index = indexes[sparse_rows.index_of(gradient), id(mask)]
-    parts = list(map(unlisted, sparse_rows.parts_of(gradient)))
-    return sparse_rows.with_parts(gradient, parts, index)
+    before = sparse_rows.shortcuts_of(gradient)
+    parts, changes = list(map(unlisted, before.parts)), dict[str, Any]()
+    if before.repeats is not None:
+        changes["repeats"] = before.repeats.without(entries.flat_ids(parts) < 0)
+    if shown is not None:
+        frozen = jnp.where(_kernels.take(mask, shown), shown, -1)
+        if before.frozen_ids is not None:
+            frozen = jnp.maximum(frozen, _arrays.resize(before.frozen_ids, len(shown)))
+        changes["frozen_ids"] = frozen
+        changes["length"] = max(len(shown), len(gradient.values))
+    return sparse_rows.with_parts(gradient, parts, **changes)

@@ -69,6 +69,13 @@ def tables_of_state(
         for table, count in zip(tables, counts, strict=True)
     ]
     probed = jax.eval_shape(init, tree.unflatten(resized))
+    if not matching.has_names_of(state, probed):
+        matching.check_names(state, jax.eval_shape(init, tree.unflatten(tables)))
+        raise ValueError(
+            "The optimizer's state must have the same leaves for tables of any length,"
+            " got one that does not. If it has a function for a mask or for labels,"
+            " pass what that gives for the params, as in mask=function(params)."
+        )
     matching.check_names(state, probed)
     probed = jax.tree.leaves(matching.recast(probed, state))
     named = jax.tree.leaves_with_path(state)

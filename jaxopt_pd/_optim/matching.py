@@ -4,8 +4,8 @@ Containers do not count. A restored tuple may be a list, and Flax NNX puts array
 variables, and turns a named tuple within a variable into a sorted dict.
 """
 
-from collections.abc import Container
-from typing import TypeVar
+from collections.abc import Callable, Container, Iterable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,32 @@ def name_of(path: KeyPath) -> Name:
     return tuple(keystr((key,), simple=True) for key in keys)
 
 
+class Prefixes:
+    """A tree like params, or a prefix of it. None is a value like any other."""
+
+    def __init__(self, tree: object, is_leaf: Callable[[object], bool]) -> None:
+        self.given = jax.tree.leaves_with_path(tree, lambda x: x is None or is_leaf(x))
+        self._by_name = {name_of(path): value for path, value in self.given}
+
+    def _above(self, path: KeyPath) -> Name | None:
+        name = name_of(path)
+        prefixes = (name[:n] for n in range(len(name) + 1))
+        return next((prefix for prefix in prefixes if prefix in self._by_name), None)
+
+    def covers(self, path: KeyPath) -> bool:
+        return self._above(path) is not None
+
+    def at(self, path: KeyPath) -> Any:
+        """The value at or above `path`, or None if there is none."""
+        prefix = self._above(path)
+        return None if prefix is None else self._by_name[prefix]
+
+    def unused(self, paths: Iterable[KeyPath]) -> list[KeyPath]:
+        """Where it holds a value, other than None, for none of `paths`."""
+        used = set(map(self._above, paths))
+        return [at for at, x in self.given if x is not None and name_of(at) not in used]
+
+
 def is_under(prefix: Name, path: KeyPath) -> bool:
     return name_of(path)[: len(prefix)] == prefix
 
@@ -34,6 +60,10 @@ def prefix_among(names: Container[Name], path: KeyPath) -> Name | None:
 
 def _names(tree: object) -> list[Name]:
     return [name_of(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def has_names_of(tree: object, other: object) -> bool:
+    return sorted(_names(tree)) == sorted(_names(other))
 
 
 def check_names(state: optax.OptState, expected: object) -> None:

@@ -1,18 +1,11 @@
 """Transformations that would give a wrong number if run on some rows alone."""
 
-from collections.abc import Sequence
-
-import numpy as np
 import optax
 from jax.extend import core
 
-from jaxopt_pd import _borrowed, _checks
-from jaxopt_pd._autodiff import dataflow
-from jaxopt_pd._autodiff.dataflow import Labels
-from jaxopt_pd._optim import layout
-
-# Numbers of rows at which an update is traced: primes, which no other axis will have.
-PROBED_ROWS = 7919, 7927
+from jaxopt_pd._optim import dataflow, layout
+from jaxopt_pd._optim.dataflow import Labels
+from jaxopt_pd._rows import stages
 
 _DENSE = "Give it dense gradients (jax.grad), outside sparse(...)."
 _ACCUMULATES = (
@@ -27,11 +20,27 @@ _RANDOM = (
     " outside sparse(...); lazy_dpsgd is private at the cost of the batch."
 )
 _PARTIAL_NORM = (
-    "Inside sparse(...), tx takes a norm of the params or of its state over the touched"
-    " rows alone, as lamb, lars, fromage and adaptive_grad_clip do. So its steps differ"
-    " from optax's: with 1 row of 10,000 touched, by 100 times. For optax's steps, give"
-    " it dense gradients (jax.grad), outside sparse(...)."
+    "it takes a norm of the params or of its state, as lamb, lars, fromage and"
+    f" adaptive_grad_clip do, and would see only the touched rows. {_DENSE} Or give the"
+    " tables another optimizer with jaxopt_pd.partition."
 )
+_GROWS = (
+    "it adds weight decay after the learning rate, where it makes the weights grow."
+    " Give the rule weight_decay=, or put add_decayed_weights before it."
+)
+FOLLOWS_LENGTH = (
+    "what it does depends on the length of a table, and inside sparse(...) it would see"
+    " only the touched rows. If it has a function for a mask or for labels, pass what"
+    " that gives for the params, as in mask=function(params). If it averages over rows,"
+    " as clip_by_block_rms does, give it dense gradients (jax.grad), outside"
+    " sparse(...)."
+)
+_FOUND = {
+    dataflow.MIXES_ROWS: _NOT_BY_ROW,
+    dataflow.NOISE: _RANDOM,
+    dataflow.PARTIAL_NORM: _PARTIAL_NORM,
+    dataflow.GROWS: _GROWS,
+}
 
 # By the name of the state, since a transformation itself is only a pair of functions.
 _REASONS = {
@@ -57,12 +66,16 @@ _REASONS = {
     "MonitorState": "its state changes form. Chain it outside, on dense updates.",
     "FreezeRowsState": "its masks go by the table's rows. Chain it before sparse(...).",
     "CtrState": "it counts by the table's own ids. Chain it after sparse(...).",
+    # Their norms take in the gradient too, so the trace alone does not give them away.
+    **dict.fromkeys(
+        ("DAdaptAdamWState", "ProdigyState", "MomoState", "MomoAdamState"),
+        _PARTIAL_NORM,
+    ),
 }
-# Their norms take in the gradient too, so the trace alone does not give them away.
-_TAKE_NORMS = {"DAdaptAdamWState", "ProdigyState", "MomoState", "MomoAdamState"}
 
-GRADIENT, STORED = Labels({"gradient"}), Labels({"stored"})
-_ROUNDING = {"floor", "ceil", "round", "and", "shift_right_logical", "lt", "gt"}
+
+def refusal(reason: str) -> ValueError:
+    return ValueError(f"sparse(tx) cannot run this tx: {reason}")
 
 
 def check_state(state: optax.OptState) -> None:
@@ -70,40 +83,18 @@ def check_state(state: optax.OptState) -> None:
         name = type(part).__name__
         if reason := _REASONS.get(name):
             raise ValueError(f"sparse(tx) cannot run a tx that holds {name}: {reason}")
-        if name in _TAKE_NORMS:
-            _checks.warn(_PARTIAL_NORM)
 
 
-def _label(eqn: core.JaxprEqn, operands: list[Labels]) -> Labels:
-    """Passes labels on, and adds one where an operation is wrong on some rows alone."""
-    name, labels = eqn.primitive.name, Labels().union(*operands)
-    over_rows = any(n % PROBED_ROWS[0] == 0 for n in dataflow.reduced_lengths(eqn) if n)
-    if over_rows and labels >= STORED and not labels >= GRADIENT:
-        return labels | {"partial norm"}
-    if name in ("svd", "qr", "geqrf") and PROBED_ROWS[0] in dataflow.operand_shape(eqn):
-        return labels | {"mixed"}
-    if name in _borrowed.DRAWS:
-        return labels | {"random"}
-    is_drawn = any("random" in x and not x >= GRADIENT for x in operands)
-    if name in ("add", "sub") and is_drawn and labels >= GRADIENT:
-        return labels | {"noise"}
-    # Noise that only decides a rounding leaves a row without gradient as it is.
-    return labels - {"noise"} if name in _ROUNDING else labels
-
-
-def check_update(
-    traces: Sequence[core.ClosedJaxpr], inputs: Sequence[Labels], num_steps: int
-) -> None:
-    """Judges an update by `traces` at `PROBED_ROWS`, which give the steps first."""
-    few, more = (list(dataflow.literals(trace)) for trace in traces)
-    if not np.array_equal(few, more, equal_nan=True):
-        raise ValueError(
-            "sparse(tx) cannot run a tx that averages over rows, as clip_by_block_rms"
-            f" does: the mean would count padding and repeats. {_DENSE}"
-        )
-    found = Labels().union(*dataflow.propagate(traces[0], inputs, _label)[:num_steps])
-    for label, reason in (("mixed", _NOT_BY_ROW), ("noise", _RANDOM)):
+def check_findings(found: Labels) -> None:
+    """Judges what `dataflow.findings` has found on the way to a step."""
+    for label, reason in _FOUND.items():
         if label in found:
-            raise ValueError(f"sparse(tx) cannot run this tx: {reason}")
-    if "partial norm" in found:
-        _checks.warn(_PARTIAL_NORM)
+            raise refusal(reason)
+    if dataflow.DESCENDS_LATE in found:
+        raise stages.comes_too_early(next(x for x in stages.AFTER_A_RULE if x in found))
+
+
+def check_alike(on_tables: core.ClosedJaxpr, on_blocks: core.ClosedJaxpr) -> None:
+    """Refuses an update that is traced otherwise for the touched rows than for all."""
+    if dataflow.ingredients(on_tables) != dataflow.ingredients(on_blocks):
+        raise refusal(FOLLOWS_LENGTH)

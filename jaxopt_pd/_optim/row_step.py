@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._kernels import Pooled
@@ -21,7 +22,8 @@ class Scale(NamedTuple):
 
 
 Change = jax.Array | Scale | Move
-# (g, w, divisor, setting, state) -> (change of w, new state), on a block of rows
+# (g, w, divisor, setting, state) -> (change of w, new state), on a block of rows.
+# `w` has the dtype of the table, and `g` at least float32.
 Formula = Callable[
     [jax.Array, jax.Array | None, jax.Array | None, Any, list[jax.Array]],
     tuple[Change, list[jax.Array]],
@@ -41,14 +43,18 @@ class RowStep:
         self._traced = jax.jit(functools.partial(_step, jax.jit(formula), only_scales))
 
     def __call__(
-        self, leaf: Leaf, setting: object, state: Sequence[jax.Array] = ()
+        self,
+        leaf: Leaf,
+        setting: object,
+        state: Sequence[jax.Array] = (),
+        seed: jax.Array | None = None,
     ) -> tuple[jax.Array | SparseRows, list[jax.Array]]:
         """The update, and the new arrays of `state`, which have a row for each row."""
         # Outside jit, an optimizer that is made anew at each step would compile anew.
         step = self._traced if _checks.is_tracing() else self._eager
         given = leaf.gradient, leaf.block, leaf.param, leaf.divisor
         change, state = step(*given, setting, list(state))
-        return leaf.to_update(change), state
+        return leaf.to_update(change, seed), state
 
 
 def _step(
@@ -60,12 +66,12 @@ def _step(
     divisor: jax.Array | None,
     setting: object,
     state: list[jax.Array],
-) -> tuple[jax.Array | Merged, list[jax.Array]]:
+) -> tuple[jax.Array | Move | Merged, list[jax.Array]]:
     def on_block(
         block: Block, g: jax.Array, divisor: jax.Array | None, state: list[jax.Array]
     ) -> tuple[Change, list[jax.Array]]:
-        w = None if table is None else _arrays.widen(block.gather(table))
-        g = g if w is None else g.astype(w.dtype)
+        w = None if table is None else block.gather(table)
+        g = g if w is None else g.astype(jnp.promote_types(w.dtype, jnp.float32))
         change, rows = formula(g, w, divisor, setting, list(map(block.gather, state)))
         return change, list(map(block.scatter, state, rows))
 
@@ -78,8 +84,7 @@ def _step(
 
     if not isinstance(gradient, Merged):
         change, state = on_block(block, gradient, divisor, state)
-        change = _multiplied(change, gradient)
-        return change.difference() if isinstance(change, Move) else change, state
+        return _multiplied(change, gradient), state
     if only_scales and isinstance(gradient.values, Pooled):
         sizes = _arrays.over_rows(gradient.values.root_mean_squares(), gradient.sample)
         change, state = on_block(block, sizes, divisor, state)

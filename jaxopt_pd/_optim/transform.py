@@ -1,21 +1,21 @@
 """Running a transformation on the touched rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxopt_pd import _arrays
-from jaxopt_pd._autodiff.dataflow import Labels
-from jaxopt_pd._optim import layout, refusals
-from jaxopt_pd._optim.block import BlockInfo, Infos, Leaf, leaves_of, tell_of_blocks
+from jaxopt_pd._optim import dataflow, layout, matching, refusals
+from jaxopt_pd._optim.block import BlockInfo, Infos, Leaf, leaves_of
+from jaxopt_pd._optim.dataflow import Labels
+from jaxopt_pd._optim.probe import Inputs, Probe
+from jaxopt_pd._rows import half, sparse_rows, stages
+from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.merged import Merged
-from jaxopt_pd._rows.sparse_rows import SparseRows, is_merged
-
-# The gradients, the state and the params on the blocks, as lists, and what is told.
-Inputs = tuple[list[jax.Array], list[jax.Array], list[jax.Array] | None, Infos]
+from jaxopt_pd._rows.sparse_rows import SparseRows
 
 
 def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -27,12 +27,15 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
     zero. Other rows and their state stay as they are, so momentum and weight decay act
     only when a row is touched. Counters, such as that of `optax.adam`, stay global.
 
+    A 16-bit table is rounded without bias. The draws follow from the `count` in the
+    state of `tx` or, where it has none, from the step and the weights themselves.
+
     Args:
         tx: A transformation or chain that is element-wise, row-wise or based on norms
             of the gradient. One that would be wrong on some rows alone is refused:
             `MultiSteps`, schedule-free, Adafactor, GaLore, SAM, line searches, means
-            over rows, noise and privacy. One that takes a norm of the params, as `lamb`
-            does, takes it over the touched rows, and warns.
+            over rows, norms of the params, masks that depend on a table's length, noise
+            and privacy.
 
     Returns:
         A transformation whose state is that of `tx` on params of at least float32, and
@@ -74,28 +77,33 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
         arrays, state_tree = jax.tree.flatten(state)
 
         def run(inputs: Inputs) -> tuple[optax.Updates, optax.OptState]:
-            grads, state, rows, infos = inputs
             given = (
-                tree.unflatten(grads),
-                state_tree.unflatten(state),
-                rows and tree.unflatten(rows),
+                tree.unflatten(inputs.grads),
+                state_tree.unflatten(inputs.state),
+                inputs.params and tree.unflatten(inputs.params),
             )
-            return tell_of_blocks(
-                functools.partial(inner.update, *given, **extra_args), infos
-            )
+            return _update_of_blocks(inner, given, inputs.blocks, extra_args)
 
-        inputs = (
+        is_table = [isinstance(leaf.gradient, Merged) for leaf in leaves]
+        # Beside tables, a dense leaf is a tower, and a norm of it may cover all of it.
+        is_tower = [any(is_table) and not flag for flag in is_table]
+
+        def block_of(i: int, table: jax.Array) -> jax.Array:
+            return jnp.asarray(table) if is_tower[i] else _gather(leaves[i], table)
+
+        inputs = Inputs(
             [_gradient(leaf) for leaf in leaves],
             [
-                x if i is None else _gather(leaves[i], x)
+                x if i is None else block_of(i, x)
                 for x, i in zip(arrays, followed, strict=True)
             ],
             None
             if params is None
-            else [_gather(leaf, jnp.asarray(leaf.param)) for leaf in leaves],
+            else [block_of(i, jnp.asarray(x.param)) for i, x in enumerate(leaves)],
             {leaf.name: BlockInfo(leaf.block.touched, leaf.divisor) for leaf in leaves},
         )
-        _check(run, inputs, leaves, followed)
+        before = list(map(stages.stage_of, jax.tree.leaves(updates, is_guarded)))
+        found = Probe(run, inputs, leaves, followed).check(is_tower, before)
         steps, new_state = run(inputs)
         new_state = state_tree.unflatten(
             new if i is None else leaves[i].block.scatter(old, new)
@@ -103,7 +111,9 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
                 arrays, state_tree.flatten_up_to(new_state), followed, strict=True
             )
         )
-        steps = map(Leaf.to_update, leaves, tree.flatten_up_to(steps))
+        weights = inputs.params or [None] * len(leaves)
+        to_update = functools.partial(_to_update, _count_in(state))
+        steps = map(to_update, leaves, tree.flatten_up_to(steps), weights, found)
         return tree.unflatten(steps), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -121,39 +131,58 @@ def _gather(leaf: Leaf, table: jax.Array) -> jax.Array:
 def _gradient(leaf: Leaf) -> jax.Array:
     if not isinstance(leaf.gradient, Merged):
         return leaf.gradient
-    is_new = isinstance(leaf.source, SparseRows) and not is_merged(leaf.source)
+    is_new = isinstance(leaf.source, SparseRows) and not sparse_rows.is_merged(
+        leaf.source
+    )
     if is_new and leaf.gradient.count is None:  # Sums that nothing was added to are 0.
         return leaf.gradient.rows()
     return _arrays.where_rows(leaf.block.touched, leaf.gradient.rows())
 
 
-def _check(
-    run: Callable[[Inputs], object],
-    inputs: Inputs,
-    leaves: list[Leaf],
-    followed: list[int | None],
-) -> None:
-    """Traces the update on blocks of other lengths, to see what it does with them."""
-    grads, state, rows, infos = inputs
+def _update_of_blocks(
+    tx: optax.GradientTransformationExtraArgs,
+    given: tuple[optax.Updates, optax.OptState, optax.Params | None],
+    blocks: Infos,
+    extra_args: Mapping[str, object],
+) -> tuple[optax.Updates, optax.OptState]:
+    """Our own rules need `blocks`. Some transformations take no unknown keyword."""
+    try:
+        return tx.update(*given, blocks=blocks, **extra_args)
+    except TypeError as error:
+        if "'blocks'" not in str(error):
+            raise
+        modules = (type(x).__module__ for x in layout.named_tuples(given[1]))
+        if any(name.startswith("jaxopt_pd.") for name in modules):
+            raise TypeError(
+                "Beside a rule of jaxopt_pd inside sparse(...), an update must take any"
+                f" keyword, got one that does not ({error}). Give it **extra_args."
+            ) from error
+    return tx.update(*given, **extra_args)
 
-    def with_rows(count: int) -> Inputs:
-        def resize(x: jax.Array) -> jax.ShapeDtypeStruct:
-            return layout.with_rows(x, count) if jnp.ndim(x) else layout.shape_of(x)
 
-        resized = jax.tree.map(resize, (grads, rows, infos))
-        of_state = [
-            jax.tree.map(resize, x) if i is not None and grads[i].ndim else x
-            for x, i in zip(state, followed, strict=True)
-        ]
-        return resized[0], of_state, *resized[1:]
+def _count_in(state: optax.OptState) -> jax.Array | None:
+    named = jax.tree.leaves_with_path(state)
+    counts = (x for path, x in named if matching.name_of(path)[-1:] == ("count",))
+    return next((x for x in counts if not jnp.ndim(x)), None)
 
-    # Beside tables, a dense leaf is a tower, whose rows are all touched.
-    is_table = [isinstance(leaf.gradient, Merged) for leaf in leaves]
-    stored = [
-        refusals.STORED if flag or not any(is_table) else Labels() for flag in is_table
-    ]
-    labels = [refusals.GRADIENT] * len(grads)
-    labels += [Labels() if i is None else stored[i] for i in followed]
-    labels += (stored if rows else []) + [Labels()] * len(jax.tree.leaves(infos))
-    traces = [jax.make_jaxpr(run)(with_rows(count)) for count in refusals.PROBED_ROWS]
-    refusals.check_update(traces, labels, len(grads))
+
+def _to_update(
+    count: jax.Array | None,
+    leaf: Leaf,
+    step: jax.Array,
+    weights: jax.Array | None,
+    found: Labels,
+) -> jax.Array | SparseRows:
+    descends = dataflow.DESCENDS in found or stages.STEP in found
+    seed = None
+    # An array that is still a gradient must not be rounded as a step.
+    if isinstance(leaf.source, SparseRows) or dataflow.DESCENDS in found:
+        if weights is None or half.is_half(weights):
+            seed = leaf.seed(half.checksum(step, weights) if count is None else count)
+    if isinstance(leaf.source, SparseRows) and seed is not None:
+        seed += sparse_rows.shortcuts_of(leaf.source).seed
+    update = leaf.to_update(_arrays.widen(step), seed)
+    later = [stage for stage in stages.AFTER_A_RULE if stage in found]
+    return (
+        stages.marked(update, (*later, stages.STEP)[0]) if later or descends else update
+    )

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks
+from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._optim.block import Infos, leaves_of
 from jaxopt_pd._optim.row_step import RowStep
 from jaxopt_pd._renorm.function import check_settings, renorm
+from jaxopt_pd._rows import stages
+from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.parts import Move
 
 
@@ -44,6 +46,7 @@ def renorm_rows(
         step: jax.Array, w: jax.Array | None, *_: object
     ) -> tuple[Move, list[jax.Array]]:
         assert w is not None
+        w = _arrays.widen(w)
         limited = renorm(jnp.atleast_1d(w + step), p, 0, max_norm)
         return Move(w, limited.reshape(w.shape)), []
 
@@ -58,8 +61,11 @@ def renorm_rows(
         params: optax.Params | None = None,
         **extra_args: Infos | None,
     ) -> tuple[optax.Updates, optax.OptState]:
+        for leaf in jax.tree.leaves(updates, is_guarded):
+            stages.check_after_a_rule(leaf, "renorm_rows")
         leaves, tree = leaves_of(updates, params, blocks=extra_args["blocks"])
-        return tree.unflatten(step_leaf(leaf, 0)[0] for leaf in leaves), state
+        steps = (stages.marked(step_leaf(leaf, 0)[0], "renorm_rows") for leaf in leaves)
+        return tree.unflatten(steps), state
 
     inner = optax.GradientTransformationExtraArgs(optax.init_empty_state, on_chosen)
 

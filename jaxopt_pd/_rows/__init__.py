@@ -1,1 +1,1 @@
-"""`SparseRows` and its index, `lookup`, the guard, and collectives."""
+"""`SparseRows`, `lookup`, the guard, and collectives."""

@@ -5,11 +5,13 @@ from collections.abc import Hashable
 from typing import Protocol, Self, TypeVar, runtime_checkable
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxopt_pd import _xla
+from jaxopt_pd import _checks, _xla
 from jaxopt_pd._rows import sparse_rows
-from jaxopt_pd._rows.guard import Guarded
+from jaxopt_pd._rows.guard import Guarded, Refusing
 from jaxopt_pd._rows.parts import Bags
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
@@ -37,10 +39,10 @@ def psum(x: jax.Array | SparseRows, axis_name: Hashable) -> jax.Array | SparseRo
     """Sums over devices. Of a `SparseRows` only rows travel, and one for each bag."""
     if not isinstance(x, SparseRows):
         return lax.psum(x, axis_name)
-    token, gathered = sparse_rows.loss_token(x), []
-    for part in sparse_rows.stored_parts(x):
+    shortcuts, gathered = sparse_rows.shortcuts_of(x), []
+    for part in shortcuts.parts:
         part = part if isinstance(part, Bags) else part.entries()
-        part = part._replace(ids=_xla.depend_on(token, part.ids))
+        part = part._replace(ids=_xla.depend_on(shortcuts.token, part.ids))
         gathered.append(jax.tree.map(lambda x: all_gather(x, axis_name), part))
     if len(gathered) > 1:  # The entries of one device stay together.
         count = lax.axis_size(axis_name)
@@ -49,7 +51,25 @@ def psum(x: jax.Array | SparseRows, axis_name: Hashable) -> jax.Array | SparseRo
             for device in range(count)
             for part in gathered
         ]
-    return sparse_rows.from_parts(gathered, x.num_rows)
+    is_written = shortcuts.is_written
+    return sparse_rows.with_parts(
+        x,
+        gathered,
+        length=len(x.values) * lax.axis_size(axis_name),
+        token=False,
+        is_written=is_written
+        if is_written is None
+        else _largest(is_written, axis_name),
+        seed=_largest(shortcuts.seed, axis_name),
+        frozen_ids=None,
+    )
+
+
+def _largest(x: ArrayLike, axis_name: Hashable) -> ArrayLike:
+    """Of a scalar over devices. A constant is the same on all of them."""
+    if not _checks.is_traced(x):
+        return x
+    return all_gather(jnp.expand_dims(x, 0), axis_name).max()
 
 
 def pmean(tree: Tree, axis_name: Hashable) -> Tree:
@@ -66,20 +86,12 @@ def pmean(tree: Tree, axis_name: Hashable) -> Tree:
     Returns:
         A tree of the same structure.
     """
-    indexes: dict[object, sparse_rows.Index] = {}
 
     def mean(x: object) -> object:
         if isinstance(x, Joinable):
             return x._join_devices(axis_name)
         if isinstance(x, SparseRows):
-            total = psum(x, axis_name)
-            assert isinstance(total, SparseRows)
-            # Leaves that had the same ids still have.
-            index = indexes.setdefault(sparse_rows.index_of(x), sparse_rows.Index())
-            total = sparse_rows.from_parts(
-                sparse_rows.parts_of(total), x.num_rows, index=index
-            )
-            return total / lax.axis_size(axis_name)
+            return psum(x, axis_name) / lax.axis_size(axis_name)
         if isinstance(x, Guarded):
             raise TypeError(
                 f"tree holds {type(x).__name__}, which must not be averaged. Give the"
@@ -87,4 +99,8 @@ def pmean(tree: Tree, axis_name: Hashable) -> Tree:
             )
         return lax.pmean(x, axis_name)
 
-    return jax.tree.map(mean, tree, is_leaf=lambda x: isinstance(x, Guarded | Joinable))
+    leaves, structure = jax.tree.flatten(
+        tree, is_leaf=lambda x: isinstance(x, Refusing | Joinable)
+    )
+    keys = list(map(sparse_rows.key_of_ids, leaves))  # Equal ids are still equal.
+    return structure.unflatten(sparse_rows.with_repeats(list(map(mean, leaves)), keys))

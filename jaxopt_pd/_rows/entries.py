@@ -1,6 +1,8 @@
-"""Reading, joining and writing a list of parts, in whichever forms they are."""
+"""Reading, joining, merging and writing a list of parts of any kinds."""
 
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -9,11 +11,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_pd import _arrays, _kernels, _xla
-from jaxopt_pd._rows import parts
+from jaxopt_pd._kernels import Repeats
+from jaxopt_pd._rows import merged, parts
 from jaxopt_pd._rows.merged import Merged
-from jaxopt_pd._rows.parts import Add, Bags, Set
+from jaxopt_pd._rows.parts import Add, Bags
 
-Part = Add | Bags | Set | Merged
+Part = Add | Bags | Merged
 SomePart = TypeVar("SomePart", bound=Part)
 
 
@@ -31,8 +34,31 @@ def flat_ids(given: Sequence[Part]) -> jax.Array:
 
 
 def flat_values(given: Sequence[Part]) -> jax.Array:
-    values = [part.entries().values for part in given]
+    values = [_arrays.widen(part.entries().values) for part in given]
     return _arrays.concatenate(values, stack_rank(given[0]))
+
+
+def as_one_list(given: Sequence[Part], length: int | None) -> Add:
+    """A row for each id, in `length` entries if that is given."""
+    if len(given) == 1 and isinstance(given[0], Add):
+        ids, values = given[0]
+        if length in (None, len(ids)):
+            return Add(ids, _arrays.widen(values))
+    return _as_one_list(given, length)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _as_one_list(given: Sequence[Part], length: int | None) -> Add:
+    ids, values = flat_ids(given), flat_values(given)
+    if length is None or length >= len(ids):
+        return Add(*(_arrays.resize(x, length or len(x)) for x in (ids, values)))
+    # A show/click table's new vectors take the places of entries that are padding. If
+    # those are too few, nothing can raise, so the rows become NaN.
+    order, count = _kernels.compact(_arrays.replicated(ids) >= 0, length)
+    values = _kernels.take(values, order, fill=0)
+    return Add(
+        _kernels.take(ids, order, fill=-1), jnp.where(count > length, jnp.nan, values)
+    )
 
 
 def as_pooled(given: Sequence[Part]) -> _kernels.Pooled | None:
@@ -43,8 +69,38 @@ def as_pooled(given: Sequence[Part]) -> _kernels.Pooled | None:
     )
 
 
+def is_merged(given: Sequence[Part]) -> bool:
+    return len(given) == 1 and isinstance(given[0], Merged)
+
+
+def merge(
+    given: Sequence[Part], shape: tuple[int, ...], repeats: Repeats | None
+) -> Merged:
+    """The sum for each row of a table of `shape`."""
+    if len(given) == 1 and isinstance(given[0], Merged):
+        return given[0]
+    ids = _arrays.replicated(flat_ids(given))
+    # The table may be the smaller block. But blocks of one shape share their code.
+    if shape[0] <= len(ids) and repeats is None:
+        zeros = jnp.zeros(shape, jnp.result_type(jnp.float32, *map(sample, given)))
+        return merged.whole(ids, add_to(zeros, given))
+    repeats, pooled = repeats or _kernels.find_repeats(ids, shape[0]), as_pooled(given)
+    if pooled is None or not _kernels.is_worth_chunks(len(ids), math.prod(shape[1:])):
+        return merge_in_place(flat_values(given), repeats)
+    return Merged(*_kernels.merge_pooled(ids, repeats, pooled), len(ids))
+
+
+def merge_in_place(values: jax.Array, repeats: Repeats) -> Merged:
+    """The sum for each id, in its first entry."""
+    sums = _kernels.sum_repeats(values, repeats)
+    return Merged(repeats.distinct, sums, None, len(sums))
+
+
 def add_to(
-    table: jax.Array, given: Sequence[Part], token: ArrayLike | None = None
+    table: jax.Array,
+    given: Sequence[Part],
+    token: ArrayLike | None = None,
+    seed: ArrayLike = 0,
 ) -> jax.Array:
     def ordered(ids: jax.Array) -> jax.Array:
         return ids if token is None else _xla.depend_on(token, ids)
@@ -52,10 +108,8 @@ def add_to(
     if (pooled := as_pooled(given)) is not None:
         return _kernels.add_pooled(table, ordered(flat_ids(given)), pooled)
     for part in given:
-        if isinstance(part, Set):
-            part = Merged(part.ids, part.move, None, len(part.ids))
         if isinstance(part, Merged):
-            table = part.add_to(table, ordered(part.ids))
+            table = part.add_to(table, ordered(part.ids), seed)
         else:
             ids, values = part.entries()
             table = _kernels.add(table, ordered(ids), values)
@@ -66,15 +120,14 @@ def sample(part: Part) -> jax.Array:
     """An array with the dtype of the values, and their shape of row at its end."""
     if isinstance(part, Merged):
         return part.sample
-    if isinstance(part, Set):
-        return part.move.new
     return part.vectors if isinstance(part, Bags) else part.values
 
 
-def sets_rows(part: Part) -> bool:
-    return isinstance(part, Set) or (
-        isinstance(part, Merged) and isinstance(part.values, parts.Move)
-    )
+def set_rows(given: Sequence[Part]) -> bool:
+    """Whether they are a rule's result that sets rows, perhaps beside new vectors."""
+    merges = [part for part in given if isinstance(part, Merged)]
+    moves = [part for part in merges if isinstance(part.values, parts.Move)]
+    return len(merges) == len(given) and len(moves) == 1
 
 
 def join_neighbours(given: Sequence[SomePart]) -> tuple[SomePart, ...]:

@@ -1,9 +1,8 @@
 """Pytrees that stock transformations cannot compute on by accident.
 
-`jax.tree.map` would scale ids as readily as values. So each node here carries a guard,
-an empty array of random keys: it passes through `jit`, `vmap` and `scan` at no
-cost, and JAX refuses all arithmetic on it. JAX's errors print either the key's dtype or
-the node's class, so both are made to spell out the fix.
+`jax.tree.map` would scale ids as readily as values. So each node here has a leaf of
+random keys, on which JAX refuses all arithmetic. JAX's errors print either the key's
+dtype or the node's class, so both are made to spell out the fix.
 """
 
 import inspect
@@ -30,6 +29,25 @@ def _never_drawn(*_: object) -> NoReturn:
     raise TypeError("This key guards a pytree and gives no random numbers.")
 
 
+def refusing_key_type(name: str, advice: str, num_words: int = 1) -> object:
+    return jax.extend.random.define_prng_impl(
+        key_shape=(num_words,),
+        seed=_never_drawn,
+        split=_never_drawn,
+        random_bits=_never_drawn,
+        fold_in=_never_drawn,
+        name=name,
+        tag=f"{name}: {advice}",
+    )
+
+
+class Refusing(metaclass=Advising):
+    """Base of the pytrees that stand for one leaf of the params."""
+
+    # NumPy then leaves `array + node` to the node's __radd__.
+    __array_ufunc__ = None
+
+
 class _Tripwire(np.ndarray):
     """An empty leaf before the guard, for optax's norms outside `jit`.
 
@@ -51,42 +69,26 @@ class _Tripwire(np.ndarray):
         return wire
 
 
-class Guarded(metaclass=Advising):
-    """Base of guarded pytrees. Annotated names are the fields."""
-
-    # NumPy then leaves `array + node` to the node's __radd__.
-    __array_ufunc__ = None
+class Guarded(Refusing):
+    """Its guard is one more leaf, which is empty. Annotated names are the fields."""
 
     def __init_subclass__(cls, *, advice: str, static: tuple[str, ...] = ()) -> None:
         cls.advice = advice
-        cls._key_type = jax.extend.random.define_prng_impl(
-            key_shape=(1,),
-            seed=_never_drawn,
-            split=_never_drawn,
-            random_bits=_never_drawn,
-            fold_in=_never_drawn,
-            name=cls.__name__,
-            tag=f"{cls.__name__}: {advice}",
-        )
+        cls._key_type = refusing_key_type(cls.__name__, advice)
         fields = [name for name in inspect.get_annotations(cls) if name not in static]
         fields += ["_tripwire", "_guard"]
 
         def flatten(
             node: Guarded,
         ) -> tuple[list[tuple[Hashable, object]], tuple[Hashable, ...]]:
-            if (stand_in := node._in_place_of_a_map()) is not None:
-                return [], (stand_in,)
             wire = _Tripwire.in_place_of(node._tripwire, repr(cls))
-            key, values = jax.tree_util.GetAttrKey, vars(node) | node._children()
-            values["_tripwire"] = wire
+            key, values = jax.tree_util.GetAttrKey, vars(node) | {"_tripwire": wire}
             children = [(key(name), values[name]) for name in fields]
             return children, tuple(values[name] for name in static)
 
         def unflatten(
             constants: tuple[Hashable, ...], children: Iterable[object]
         ) -> Guarded:
-            if constants and isinstance(constants[0], cls):
-                return constants[0]
             node = object.__new__(cls)
             vars(node).update(zip(static, constants, strict=True))
             vars(node).update(zip(fields, children, strict=True))
@@ -101,14 +103,6 @@ class Guarded(metaclass=Advising):
         self._guard = jax.random.wrap_key_data(empty, impl=key_type)
         self._tripwire = np.zeros(0, np.float32)
 
-    def _in_place_of_a_map(self) -> "Guarded | None":
-        """The result of the map that is running, if its leaves must not be mapped."""
-        return None
-
-    def _children(self) -> dict[str, object]:
-        """The fields that are flattened in another form than they are held."""
-        return {}
-
     def __repr__(self) -> str:
         names = [name for name in inspect.get_annotations(type(self)) if name[0] != "_"]
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
@@ -116,4 +110,4 @@ class Guarded(metaclass=Advising):
 
 
 def is_guarded(node: object) -> bool:
-    return isinstance(node, Guarded)
+    return isinstance(node, Refusing)

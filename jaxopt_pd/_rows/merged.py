@@ -6,11 +6,12 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_pd import _arrays, _kernels
 from jaxopt_pd._kernels import Pooled
-from jaxopt_pd._rows.parts import Add, Move, Set
+from jaxopt_pd._rows import half
+from jaxopt_pd._rows.parts import Add, Move
 
 Carry = TypeVar("Carry")
 Extra = TypeVar("Extra")
@@ -75,14 +76,6 @@ class Merged:
         rows = _arrays.where_rows(self.ids >= 0, self.rows(), -0.0)
         return Add(self.flat_ids(), _arrays.resize(rows, self.length))
 
-    def stored(self) -> Add | Set:
-        """In a form whose every array leads with the entries."""
-        if not isinstance(self.values, Move):
-            return self.entries()
-        rows = jax.tree.map(lambda x: _arrays.where_rows(self.ids >= 0, x), self.values)
-        move = jax.tree.map(lambda x: _arrays.resize(x, self.length), rows)
-        return Set(self.flat_ids(), move)
-
     def in_chunks(
         self,
         step: Callable[[Carry, "Merged", Extra], tuple[Carry, Results]],
@@ -103,8 +96,10 @@ class Merged:
         entries, row_size = (self.ids, values, extra), _arrays.row_size(self.sample)
         return _kernels.in_chunks(on_chunk, carry, entries, self.count, row_size)
 
-    def add_to(self, table: jax.Array, ids_to_write: jax.Array) -> jax.Array:
-        """Writes each row once, so that a 16-bit weight is rounded once."""
+    def add_to(
+        self, table: jax.Array, ids_to_write: jax.Array, seed: ArrayLike = 0
+    ) -> jax.Array:
+        """Writes each row once. A 16-bit weight is rounded then, as `seed` decides."""
         is_wide = _arrays.has_full_precision(table.dtype)
         if is_wide and not isinstance(self.values, Move):
             return _kernels.add_merged(table, ids_to_write, self.values, self.count)
@@ -117,6 +112,8 @@ class Merged:
                 new = chunk.values.applied_to(old)
             else:
                 new = old + chunk.rows()
+            if half.is_half(table):
+                new = half.round_by_chance(new, table.dtype, seed, chunk.ids)
             return _kernels.put_distinct(table, ids, new), None
 
         return self.in_chunks(write, table, ids_to_write)[0]

@@ -27,8 +27,9 @@ def global_norm(tree: object) -> jax.Array:
         6.0
     """
     named = jax.tree.leaves_with_path(tree, is_leaf=is_guarded)
-    sparse_rows.index_together([x for _, x in named if isinstance(x, SparseRows)])
-    return jnp.sqrt(sum((_sum_of_squares(*item) for item in named), jnp.float32(0)))
+    leaves = sparse_rows.with_repeats([leaf for _, leaf in named])
+    squares = map(_sum_of_squares, (path for path, _ in named), leaves)
+    return jnp.sqrt(sum(squares, jnp.float32(0)))
 
 
 def _sum_of_squares(path: KeyPath, leaf: jax.Array | SparseRows) -> jax.Array:

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxopt_pd import _arrays, _kernels
+from jaxopt_pd._rows import half
 
 # Narrower rows take less room than an entry's weight and source.
 LEAST_WIDTH = 4
@@ -51,7 +53,7 @@ class Bags(NamedTuple):
             _arrays.over_rows(self.weights.astype(vectors.dtype), vectors) * vectors
         )
         values = jax.lax.collapse(values, start, start + 3)
-        return Add(self.flat_ids(), values.astype(self.vectors.dtype))
+        return Add(self.flat_ids(), values)
 
 
 class Move(NamedTuple):
@@ -62,33 +64,21 @@ class Move(NamedTuple):
     low: jax.Array | None = None  # one for each row
     high: jax.Array | None = None
 
-    def difference(self) -> jax.Array:
+    def difference(self, dtype: DTypeLike | None = None) -> jax.Array:
         """The step, for where only a step will do. `old + step` stays in bounds."""
-        step = self.new - self.old
+        dtype, step = jnp.dtype(dtype or self.new.dtype), self.new - self.old
         if self.low is None or self.high is None:
-            return step
+            return step.astype(dtype)
         # Rounding can take old + (high - old) past high. One unit less is enough.
         low, high = (_arrays.over_rows(x, step) for x in (self.low, self.high))
-        landed, far = self.old + step, jnp.finfo(step.dtype).max
+        rounded = half.neighbours(step, dtype)[0] if dtype.itemsize == 2 else step
+        landed, step, far = self.old + rounded, step.astype(dtype), jnp.finfo(dtype).max
         inward = jnp.where(landed > high, -far, jnp.where(landed < low, far, step))
         return jnp.nextafter(step, inward)
 
     def applied_to(self, rows: jax.Array) -> jax.Array:
         """Exactly `new` for the rows that it was made for. Others take the step."""
         return jnp.where(rows == self.old, self.new, rows + (self.new - self.old))
-
-
-class Set(NamedTuple):
-    """Row `ids[i]` is set as `move` says. Ids do not repeat."""
-
-    ids: jax.Array
-    move: Move
-
-    def flat_ids(self) -> jax.Array:
-        return self.ids
-
-    def entries(self) -> Add:
-        return Add(self.ids, _arrays.where_rows(self.ids >= 0, self.move.difference()))
 
 
 def as_bags(part: Add | Bags) -> Bags:

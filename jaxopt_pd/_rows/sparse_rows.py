@@ -1,45 +1,65 @@
 """The sparse gradient."""
 
-import math
-from collections.abc import Callable, Sequence
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _borrowed, _checks, _kernels, _types
+from jaxopt_pd import _arrays, _checks, _kernels, _types, _xla
 from jaxopt_pd._kernels import Repeats
-from jaxopt_pd._rows import entries, merged
+from jaxopt_pd._rows import entries, guard, listing
 from jaxopt_pd._rows.entries import Part
-from jaxopt_pd._rows.guard import Guarded
-from jaxopt_pd._rows.index import Index, fill_together
 from jaxopt_pd._rows.merged import Merged
-from jaxopt_pd._rows.parts import Add, Bags, Set
-
-Token = jax.Array | np.ndarray | np.bool_
+from jaxopt_pd._rows.parts import Add, Bags
 
 
-class SparseRows(
-    Guarded,
-    static=("num_rows",),
-    advice="put stock optax transformations inside jaxopt_pd.sparse(...), and use"
-    " jaxopt_pd.global_norm for a norm, jaxopt_pd.grad(microbatches=) to accumulate,"
-    " jaxopt_pd.partition for a function of labels, jaxopt_pd.pmean over devices,"
-    " optax.apply_updates to apply them, or .to_dense()",
-):
+@dataclasses.dataclass(frozen=True)
+class Shortcuts:
+    """What the leaves of a `SparseRows` hold, in the forms that are quick to work on.
+
+    They ride on the Python object, and are lost when it is flattened. The leaves are
+    computed from them at once, and JAX drops that work if nothing reads the leaves.
+
+    Attributes:
+        parts: The entries, which add up to the rows.
+        repeats: Those of the ids, if they have been found.
+        token: No row is written before it is known.
+        is_written: If given and False, there is no row to write.
+        seed: As in `Listing`.
+        frozen_ids: As in `Listing`.
+    """
+
+    parts: tuple[Part, ...]
+    repeats: Repeats | None = None
+    token: ArrayLike = np.False_
+    is_written: jax.Array | None = None
+    seed: ArrayLike = np.uint32(0)  # noqa: RUF009
+    frozen_ids: jax.Array | None = None
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class SparseRows(guard.Refusing):
     """A table that is zero but for some rows: `values[i]` adds to row `ids[i]`.
 
     Ids may repeat. An id outside `[0, num_rows)` is padding and changes nothing.
     `a + b` joins two, `a * scalar` scales, and `array + a` is a scatter-add, which is
-    how `optax.apply_updates` applies one. It is a pytree, but arithmetic on its leaves
-    raises, since that would reach the ids too.
+    how `optax.apply_updates` applies one.
+
+    It is a pytree of two leaves, the ids and the values. A gradient and its update have
+    the same shapes and dtypes, and zeros in place of the leaves list no row. Arithmetic
+    on the leaves raises, since it would reach the ids too.
 
     Args:
-        ids: Integers of any shape. They are stored flat, as int32.
-        values: One row for each id, of shape `ids.shape + row_shape`.
+        ids: Integers of any shape. They are stored flat.
+        values: One row for each id, of shape `ids.shape + row_shape`. They are stored
+            in at least float32.
         num_rows: Rows of the table, at most `2**31 - 2`.
 
     Examples:
@@ -48,15 +68,18 @@ class SparseRows(
         [2.0, 0.0, 4.0, 0.0]
     """
 
-    _parts: tuple[Part, ...]
-    _loss_token: Token  # No row is written before it is known.
+    advice = listing.ADVICE
+    _listing: jax.Array
+    _shortcuts: Shortcuts | None = None
+    values: jax.Array
+    """What each entry adds."""
     num_rows: int
 
     def __init__(
         self, ids: _types.Integers, values: _types.Numbers, num_rows: int
     ) -> None:
         num_rows = _checks.num_rows(num_rows)
-        ids, values = _checks.ids(ids), jnp.asarray(values)
+        ids, values = _checks.ids(ids), _arrays.widen(jnp.asarray(values))
         if values.shape[: ids.ndim] != ids.shape:
             raise ValueError(
                 f"values must have one row per id, so a shape that starts with"
@@ -65,49 +88,53 @@ class SparseRows(
         values = values.reshape(ids.size, *values.shape[ids.ndim :])
         vars(self).update(vars(from_parts([Add(ids.reshape(-1), values)], num_rows)))
 
+    def tree_flatten(self) -> tuple[tuple[jax.Array, jax.Array], int]:
+        return (self._listing, self.values), self.num_rows
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, jax.Array]], int]:
+        ids, values = GetAttrKey("ids"), GetAttrKey("values")
+        return [(ids, self._listing), (values, self.values)], self.num_rows
+
+    @classmethod
+    def tree_unflatten(cls, num_rows: int, leaves: Sequence[Any]) -> "SparseRows":
+        rows = object.__new__(cls)
+        (rows._listing, rows.values), rows.num_rows = leaves, num_rows
+        return rows
+
     @property
     def ids(self) -> jax.Array:
         """The row of each entry, as int32."""
-        return _for_display(entries.flat_ids, self._parts)
-
-    @property
-    def values(self) -> jax.Array:
-        """What each entry adds. For the gradient of a bag it is formed on demand."""
-        return _for_display(entries.flat_values, self._parts)
+        if isinstance(self._listing, jax.ShapeDtypeStruct):  # from jax.eval_shape
+            return jax.eval_shape(listing.from_leaf, self._listing).ids
+        return listing.from_leaf(self._listing).ids
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the table."""
-        if entries.stack_rank(self._parts[0]):
+        if self._listing.ndim != 1:
             raise ValueError(
                 f"These SparseRows are a stack, with ids of shape {self.ids.shape}. Use"
                 " them under jax.vmap, or sum the stack with SparseRows(rows.ids,"
                 " rows.values, rows.num_rows)."
             )
-        part = self._parts[0]
-        return (
-            self.num_rows,
-            *entries.sample(part).shape[2 if isinstance(part, Bags) else 1 :],
-        )
+        return self.num_rows, *self.values.shape[1:]
 
     @property
     def dtype(self) -> jnp.dtype:
         """The dtype of the values."""
-        return jnp.result_type(*(entries.sample(part).dtype for part in self._parts))
+        return self.values.dtype
 
     def merge(self) -> "SparseRows":
-        """Sums repeats, in at least float32, into the first entry of each id.
+        """Sums repeats into the first entry of each id.
 
         The length stays, as `jit` requires: freed entries become zeros with id -1.
         """
-        return with_parts(self, [_merge_in_place(self)])
+        found = _kernels.find_repeats(self.ids, self.shape[0])
+        return with_parts(self, [entries.merge_in_place(self.values, found)])
 
     def to_dense(self) -> jax.Array:
-        """The whole table, summed in at least float32 and rounded once."""
-        is_float = jnp.issubdtype(self.dtype, jnp.inexact)
-        dtype = jnp.promote_types(self.dtype, jnp.float32) if is_float else self.dtype
-        sums = entries.add_to(jnp.zeros(self.shape, dtype), self._parts)
-        return sums.astype(self.dtype)
+        """The whole table."""
+        return entries.add_to(jnp.zeros(self.shape, self.dtype), parts_of(self))
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # how the built-in sum starts
@@ -119,16 +146,11 @@ class SparseRows(
                 f" {shape}. Stock transformations go inside jaxopt_pd.sparse(...)."
             )
         if isinstance(other, SparseRows):
-            token = loss_token(self) | loss_token(other)
-            return from_parts([*self._parts, *other._parts], self.num_rows, token)
-        table, written = jnp.asarray(other), self._parts
+            return _joined(self, other)
+        table = jnp.asarray(other)
         if not jnp.issubdtype(table.dtype, jnp.inexact):
-            table = table.astype(jnp.result_type(table, self.dtype))
-        elif not _arrays.has_full_precision(table.dtype) and not any(
-            map(entries.sets_rows, written)
-        ):
-            written = [merge(self)]
-        return entries.add_to(table, written, loss_token(self))
+            table = table.astype(self.dtype)
+        return _added_to(table, self)
 
     __radd__ = __add__
 
@@ -150,179 +172,140 @@ class SparseRows(
         return -self + other
 
     def __repr__(self) -> str:
-        first = self._parts[0]
-        if not hasattr(first.ids, "shape"):  # as in the trees that JAX's errors print
-            return f"SparseRows({self._parts}, num_rows={self.num_rows})"
-        fields = f"ids={self.ids!r}, values={self.values!r}, num_rows={self.num_rows}"
+        # In the trees that JAX's errors print, the leaves may be anything.
+        ids = self.ids if isinstance(self._listing, jax.Array) else self._listing
+        fields = f"ids={ids!r}, values={self.values!r}, num_rows={self.num_rows}"
         return f"SparseRows({fields})"
 
-    def _in_place_of_a_map(self) -> "SparseRows | None":
-        # Zeros for ids would touch row 0, and a zero token would have the table copied.
-        if not _borrowed.is_zeroing_updates():
-            return None
-        if _borrowed.is_in_control_flow():  # The other branch keeps the length.
-            empty = Add(jnp.full_like(self.ids, -1), jnp.zeros_like(self.values))
-            return with_parts(self, [empty])
-        return with_parts(self, [entries.no_rows(self.shape, self.dtype)])
 
-    def _children(self) -> dict[str, object]:
-        if _borrowed.is_in_a_sum_over_devices():
-            raise TypeError(
-                "lax.psum and lax.pmean would add up the ids of a SparseRows. Use"
-                " jaxopt_pd.pmean or, in a private run, the optimizer's axis_name=."
-            )
-        token, stored = self._loss_token, stored_parts(self)
-        if not isinstance(stored[0].ids, jax.Array):
-            return {"_parts": stored, "_loss_token": token}
-        # A list of rows is the one form that all can take. optax.apply_if_finite needs
-        # that of an update and a zeroed gradient, and a map would scale weights too.
-        is_list = len(stored) == 1 and isinstance(stored[0], Add)
-        if not is_list and (
-            _borrowed.is_in_control_flow() or _borrowed.is_in_a_users_map()
-        ):
-            stored = (Add(entries.flat_ids(stored), entries.flat_values(stored)),)
-        if (
-            not _arrays.has_full_precision(self.dtype)
-            and _borrowed.is_in_control_flow()
-        ):
-            ids, values = stored[0].entries()
-            stored = (Add(ids, _arrays.widen(values)),)
-        room = _room(self)[0]
-        if room > stored[0].ids.size and _borrowed.is_in_control_flow():
-            stored = (Add(*(_arrays.resize(x, room) for x in stored[0].entries())),)
-            token = loss_token(self)
-        if not np.ndim(token):
-            lengths = (np.prod(p.ids.shape, dtype=int) for p in stored)
-            spread = (
-                np.broadcast_to
-                if isinstance(token, np.ndarray | np.bool_)
-                else jnp.broadcast_to
-            )
-            token = spread(token.astype(np.int32), (sum(lengths),))
-        return {"_parts": stored, "_loss_token": token}
+def _build(shortcuts: Shortcuts, num_rows: int, length: int | None) -> SparseRows:
+    parts = entries.join_neighbours(shortcuts.parts)
+    ids, values = entries.as_one_list(parts, length)
+    frozen = -1 if shortcuts.frozen_ids is None else shortcuts.frozen_ids
+    leaf = _listing_leaf(ids, shortcuts.token, shortcuts.seed, frozen)
+    rows = SparseRows.tree_unflatten(num_rows, (leaf, values))
+    rows._shortcuts = dataclasses.replace(shortcuts, parts=parts)
+    return rows
+
+
+@jax.jit
+def _listing_leaf(
+    ids: jax.Array, token: jax.Array, seed: jax.Array, frozen_ids: jax.Array
+) -> jax.Array:
+    frozen_ids = _arrays.resize(frozen_ids, len(ids)) if frozen_ids.ndim else frozen_ids
+    return listing.Listing(_xla.depend_on(token, ids), seed, frozen_ids).to_leaf()
 
 
 def from_parts(
-    given: Sequence[Part],
-    num_rows: int,
-    token: Token | None = None,
-    index: Index | None = None,
+    parts: Sequence[Part], num_rows: int, token: ArrayLike = np.False_
 ) -> SparseRows:
-    """The sum of some parts. `index` is shared with others that have the same ids."""
-    rows = object.__new__(SparseRows)
-    rows._parts, rows.num_rows = entries.join_neighbours(given), num_rows
-    rows._loss_token = np.zeros((), bool) if token is None else token
-    vars(rows)["_index"] = index or Index()
-    rows.__post_init__()
-    return rows
+    """The sum of some parts."""
+    return _build(Shortcuts(tuple(parts), token=token), num_rows, None)
 
 
 def with_parts(
     rows: SparseRows,
-    given: Sequence[Part],
-    index: Index | None = None,
-    token: Token | None = None,
+    parts: Sequence[Part],
+    *,
+    length: int | None = None,
+    **changes: Any,
 ) -> SparseRows:
-    """Other entries, for the same table and step. They also wait for `token`."""
-    token = loss_token(rows) if token is None else loss_token(rows) | token
-    result = from_parts(given, rows.num_rows, token, index)
-    vars(result)["_room"] = _room(rows)
-    return result
+    """Other entries for the same table and step, and other `Shortcuts`, if given.
 
-
-def _room(rows: SparseRows) -> list[int]:
-    """One number, which all that were made from one gradient share."""
-    return vars(rows).setdefault("_room", [0])
-
-
-def make_room(gradient: SparseRows, more: int) -> None:
-    """Notes that the update of `gradient` has `more` entries than it.
-
-    The branch of a `cond` that skips the step gives the gradient back, zeroed or not.
-    It is traced second, and then pads it to the same length.
+    The leaves keep their length, unless one is given.
     """
-    if _borrowed.is_in_control_flow():
-        _room(gradient)[0] = len(gradient.ids) + more
+    changes = {"parts": tuple(parts), "repeats": None} | changes
+    shortcuts = dataclasses.replace(shortcuts_of(rows), **changes)
+    return _build(shortcuts, rows.num_rows, length or len(rows.values))
+
+
+def shortcuts_of(rows: SparseRows) -> Shortcuts:
+    """Those that it was made with, or what its leaves give."""
+    if rows._shortcuts is not None:
+        return rows._shortcuts
+    ids, seed, frozen = listing.from_leaf(rows._listing)
+    # The ids wait for the token, unless they have been replaced by zeros.
+    is_written = _xla.any_in_batch(ids >= 0)
+    part = Add(ids, jnp.asarray(rows.values))
+    return Shortcuts(
+        (part,), is_written=is_written, seed=seed, frozen_ids=jnp.asarray(frozen)
+    )
 
 
 def parts_of(rows: SparseRows) -> tuple[Part, ...]:
-    return rows._parts
-
-
-def index_of(rows: SparseRows) -> Index:
-    # It is not a leaf, so rows that have crossed into jit start without one.
-    return vars(rows).setdefault("_index", Index())
-
-
-def loss_token(rows: SparseRows) -> Token:
-    token = rows._loss_token
-    return token.any(axis=-1) if token.ndim else token
-
-
-def stored_parts(rows: SparseRows) -> tuple[Add | Bags | Set, ...]:
-    return tuple(p.stored() if isinstance(p, Merged) else p for p in rows._parts)
-
-
-def repeats_of(rows: SparseRows) -> Repeats:
-    return index_of(rows).repeats(rows.ids, rows.shape[0])
-
-
-def index_together(leaves: Sequence[SparseRows]) -> None:
-    """Fills the indexes of many tables at once. Tiny ones are quicker without."""
-    lists = {
-        index_of(rows): (rows.ids, rows.num_rows)
-        for rows in leaves
-        if not is_merged(rows)
-    }
-    fill_together({i: x for i, x in lists.items() if len(x[0]) < 16 * x[1]})
-
-
-def repeats_like(rows: object, ids: jax.Array, num_rows: int) -> Repeats:
-    """Those of `ids`, from the index of `rows` if they turn out to list the same."""
-    ids = _arrays.replicated(ids)
-    if (
-        not isinstance(rows, SparseRows)
-        or is_merged(rows)
-        or not 0 < len(ids) == len(rows.ids) < num_rows
-    ):
-        return _kernels.find_repeats(ids, num_rows)
-    listed, known = _arrays.replicated(rows.ids), repeats_of(rows)
-    is_same = jnp.where(
-        known.first < 0, ~_arrays.in_range(ids, num_rows), listed == ids
-    ).all()
-    ids, known = jax.tree.map(
-        lambda x: _arrays.vary(x, _arrays.axes_of(is_same)), (ids, known)
-    )
-    return lax.cond(
-        is_same, lambda: known, lambda: _kernels.find_repeats(ids, num_rows)
-    )
+    return shortcuts_of(rows).parts
 
 
 def is_merged(rows: SparseRows) -> bool:
-    return len(rows._parts) == 1 and isinstance(rows._parts[0], Merged)
+    return rows._shortcuts is not None and entries.is_merged(rows._shortcuts.parts)
 
 
 def merge(rows: SparseRows) -> Merged:
     """The sum for each row, in whichever order and form is quickest."""
-    given, (num_rows, *row_shape) = rows._parts, rows.shape
-    if len(given) == 1 and isinstance(given[0], Merged):
-        return given[0]
-    ids = _arrays.replicated(entries.flat_ids(given))
-    # The table may be the smaller block. But blocks of one shape share their code.
-    if num_rows <= len(ids) and index_of(rows).known() is None:
-        dtype = _arrays.widen(jnp.zeros((), rows.dtype)).dtype
-        return merged.whole(ids, entries.add_to(jnp.zeros(rows.shape, dtype), given))
-    pooled = entries.as_pooled(given)
-    if pooled is None or not _kernels.is_worth_chunks(len(ids), math.prod(row_shape)):
-        return _merge_in_place(rows)
-    distinct, sums, count = _kernels.merge_pooled(ids, repeats_of(rows), pooled)
-    return Merged(distinct, sums, count, len(ids))
+    shortcuts = shortcuts_of(rows)
+    return entries.merge(shortcuts.parts, rows.shape, shortcuts.repeats)
 
 
-def _merge_in_place(rows: SparseRows) -> Merged:
-    found = repeats_of(rows)
-    sums = _kernels.sum_repeats(rows.values, found)
-    return Merged(found.distinct, sums, None, len(sums))
+def with_repeats(
+    leaves: Sequence[Any], keys: Sequence[Hashable] | None = None
+) -> list[Any]:
+    """The leaves, each `SparseRows` with its repeats found, once for all who merge it.
+
+    Those with equal `keys` are known to list the same ids, and share one search.
+    """
+    keys = range(len(leaves)) if keys is None else keys
+    open_ones = {
+        i: shortcuts
+        for i, x in enumerate(leaves)
+        if isinstance(x, SparseRows) and not is_merged(x)
+        if (shortcuts := shortcuts_of(x)).repeats is None
+    }
+    lists = {
+        keys[i]: (entries.flat_ids(shortcuts.parts), leaves[i].shape[0])
+        for i, shortcuts in open_ones.items()
+    }
+    found, result = _kernels.find_repeats_in_each(lists), list(leaves)
+    for i, shortcuts in open_ones.items():
+        result[i] = copy.copy(leaves[i])
+        result[i]._shortcuts = dataclasses.replace(
+            shortcuts, repeats=found.get(keys[i])
+        )
+    return result
+
+
+def key_of_ids(leaf: object) -> Hashable:
+    """Equal for those that share their repeats, to give to `with_repeats` again."""
+    shortcuts = leaf._shortcuts if isinstance(leaf, SparseRows) else None
+    return id(shortcuts.repeats) if shortcuts and shortcuts.repeats else object()
+
+
+def _joined(first: SparseRows, second: SparseRows) -> SparseRows:
+    a, b = shortcuts_of(first), shortcuts_of(second)
+    is_written = None
+    if a.is_written is not None and b.is_written is not None:
+        is_written = a.is_written | b.is_written
+    return with_parts(
+        first,
+        a.parts + b.parts,
+        length=len(first.values) + len(second.values),
+        token=jnp.logical_or(a.token, b.token),
+        is_written=is_written,
+        seed=jnp.add(a.seed, b.seed),
+    )
+
+
+def _added_to(table: jax.Array, rows: SparseRows) -> jax.Array:
+    shortcuts = shortcuts_of(rows)
+    parts = shortcuts.parts
+    if not _arrays.has_full_precision(table.dtype) and not entries.set_rows(parts):
+        parts = [merge(rows)]  # so that each weight is rounded once
+    add = functools.partial(
+        entries.add_to, given=parts, token=shortcuts.token, seed=shortcuts.seed
+    )
+    if shortcuts.is_written is None or not _checks.is_tracing():
+        return add(table)
+    table = _arrays.vary(table, _arrays.axes_of(rows))
+    return _xla.only_if(shortcuts.is_written, add, table)
 
 
 def _scaled(
@@ -336,22 +319,17 @@ def _scaled(
             " transformations go inside jaxopt_pd.sparse(...)."
         )
 
-    def scale(part: Part) -> Part:
+    def scale(x: jax.Array) -> jax.Array:
+        return operation(_arrays.widen(x), factor)
+
+    def scaled(part: Part) -> Part:
         if isinstance(part, Bags):
-            return part._replace(vectors=operation(part.vectors, factor))
+            return part._replace(vectors=scale(part.vectors))
         if isinstance(part, Merged):
-            return part.scaled(lambda x: operation(x, factor))
-        ids, values = part.entries()
-        return Add(ids, operation(values, factor))
+            return part.scaled(scale)
+        return part._replace(values=scale(part.values))
 
     _ = rows.shape  # It refuses a stack.
-    return with_parts(rows, list(map(scale, rows._parts)), index_of(rows))
-
-
-def _for_display(
-    function: Callable[[Sequence[Part]], jax.Array], given: Sequence[Part]
-) -> jax.Array:
-    """Also for what `jax.eval_shape` returns."""
-    if isinstance(given[0].ids, jax.ShapeDtypeStruct):
-        return jax.eval_shape(function, given)
-    return function(given)
+    shortcuts = shortcuts_of(rows)
+    parts = list(map(scaled, shortcuts.parts))
+    return with_parts(rows, parts, repeats=shortcuts.repeats)

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
 from jaxopt_pd._rules.rule import (
-    NO_DECAY,
     Decay,
     Outcome,
     Scale,
@@ -34,7 +33,7 @@ def paddle_adagrad(
     initial_g2sum: ArrayLike,
     reduce: Callable[[jax.Array], jax.Array] | None,
     *,
-    weight_decay: Decay = NO_DECAY,
+    weight_decay: Decay = None,
     bounds: Bounds | None,
     keep_nan: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -65,7 +64,7 @@ def rowwise_adagrad(
     learning_rate: optax.ScalarOrSchedule = 0.05,
     *,
     initial_g2sum: ArrayLike = 3.0,
-    weight_decay: Decay = NO_DECAY,
+    weight_decay: Decay = None,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaGrad with one accumulator per row: Paddle's `SparseAdaGradSGDRule`.
@@ -107,7 +106,7 @@ def elementwise_adagrad(
     learning_rate: optax.ScalarOrSchedule = 0.05,
     *,
     initial_g2sum: ArrayLike = 3.0,
-    weight_decay: Decay = NO_DECAY,
+    weight_decay: Decay = None,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaGrad with one accumulator per element: Paddle's `StdAdaGradSGDRule`.
@@ -131,7 +130,7 @@ def rowwise_adagrad_v2(
     learning_rate: optax.ScalarOrSchedule = 0.05,
     *,
     eps: ArrayLike = 1e-8,
-    weight_decay: Decay = NO_DECAY,
+    weight_decay: Decay = None,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Paddle's `SparseAdaGradV2SGDRule`, which is also FBGEMM's row-wise AdaGrad.

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
 from jaxopt_pd._rules.rule import (
-    NO_DECAY,
     Decay,
     Outcome,
     build_rule,
@@ -78,7 +77,7 @@ def sparse_adam(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
-    weight_decay: Decay = NO_DECAY,
+    weight_decay: Decay = None,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam in which each row keeps its own time: Paddle's `SparseAdamSGDRule`.
@@ -118,7 +117,7 @@ def rowwise_adam(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
-    weight_decay: Decay = NO_DECAY,
+    weight_decay: Decay = None,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with two moments per row: Paddle's `SparseSharedAdamSGDRule`.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import NO_DECAY, Decay, Outcome, SetTo, build_rule
+from jaxopt_pd._rules.rule import Decay, Outcome, SetTo, build_rule
 
 RowState = TypeVar("RowState")
 
@@ -27,7 +27,7 @@ def row_rule(
     init: Callable[[jax.Array], RowState] = lambda _: None,
     *,
     sets_weights: bool = False,
-    weight_decay: Decay = NO_DECAY,
+    weight_decay: Decay = None,
     bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """An optimizer of your own, from its formula for one row.

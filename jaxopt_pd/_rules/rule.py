@@ -14,8 +14,10 @@ from jaxopt_pd import _arrays, _checks, _xla
 from jaxopt_pd._optim import matching
 from jaxopt_pd._optim.block import Infos, leaves_of
 from jaxopt_pd._optim.row_step import Change, RowStep, Scale
+from jaxopt_pd._rows import stages
+from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.parts import Move
-from jaxopt_pd._rules.bounds import Bounds, bounded
+from jaxopt_pd._rules.bounds import Bounds, bounded, without_bad_rows
 
 
 class SetTo(NamedTuple):
@@ -25,10 +27,7 @@ class SetTo(NamedTuple):
 
 
 Outcome = tuple[jax.Array | Scale | SetTo, *tuple[jax.Array, ...]]
-Decay = optax.ScalarOrSchedule | np.float32
-# optax.inject_hyperparams would put a float in its state, and older checkpoints would
-# then lack that entry. It leaves a NumPy scalar out.
-NO_DECAY = np.float32(0)
+Decay = optax.ScalarOrSchedule | None
 
 
 def per_element(w: jax.Array) -> jax.Array:
@@ -50,7 +49,7 @@ def build_rule(
     initial: Mapping[str, object],
     learning_rate: optax.ScalarOrSchedule,
     *,
-    weight_decay: Decay = NO_DECAY,
+    weight_decay: Decay = None,
     bounds: Bounds | None = None,
     divides: bool = False,
     reads_weights: bool = False,
@@ -72,11 +71,12 @@ def build_rule(
         bounds: Limits on the new weights.
         divides: Whether the gradient is first divided by `grad_divisor`.
         reads_weights: Whether `step` uses `w`, which is otherwise allowed to be None.
-        keep_nan: Whether NaN passes through the bounds.
+        keep_nan: Whether a row takes a step that is not finite, despite bounds.
         only_scales: Whether `step` returns a `Scale`, and reads nothing of `g` but
             `row_mean(g * g)`. Then the update of a bag stays one row.
     """
     schedule = _checks.rate(learning_rate)
+    weight_decay = 0.0 if weight_decay is None else weight_decay
     decay_schedule = _checks.rate(weight_decay, "weight_decay")
     _checks.bounds(bounds)
     is_known = not (callable(weight_decay) or _checks.is_traced(weight_decay))
@@ -108,6 +108,7 @@ def build_rule(
         settings: tuple[ArrayLike, ArrayLike],
         old: list[jax.Array],
     ) -> tuple[Change, list[jax.Array]]:
+        dtype, w = (g.dtype, None) if w is None else (w.dtype, _arrays.widen(w))
         if divides and divisor is not None:
             divisor = _arrays.over_rows(divisor.astype(g.dtype), g)
         else:
@@ -130,8 +131,10 @@ def build_rule(
             if bounds is None:
                 return change, new
             target = w + change
-        move = Move(w, target)
-        return move if bounds is None else bounded(move, bounds, keep_nan=keep_nan), new
+        if bounds is None:
+            return Move(w, target), new
+        move = bounded(Move(w, target), bounds, dtype)
+        return (move, new) if keep_nan else without_bad_rows(divided, move, old, new)
 
     step_leaf = RowStep(formula, only_scales=only_scales and is_plain)
 
@@ -147,6 +150,8 @@ def build_rule(
         if reads_weights or not is_plain:
             cause = "weight_decay" if bounds is None else "bounds"
             _checks.params(params, name if reads_weights else f"{name} with {cause}")
+        for gradient in jax.tree.leaves(updates, is_guarded):
+            stages.check_before_a_rule(gradient)
         leaves, tree = leaves_of(
             updates, params, grad_divisor if divides else None, blocks
         )
@@ -156,13 +161,14 @@ def build_rule(
         fields = list(map(jax.tree.leaves, trees))
         settings = schedule(own.count), decay_schedule(own.count)
         results = [
-            step_leaf(leaf, settings, [arrays[i] for arrays in fields])
+            step_leaf(leaf, settings, [x[i] for x in fields], leaf.seed(own.count))
             for i, leaf in enumerate(leaves)
         ]
         new = pack(
             optax.safe_increment(own.count),
             (tree.unflatten(x[i] for _, x in results) for i in range(len(fields))),
         )
-        return tree.unflatten(step for step, _ in results), matching.recast(new, state)
+        steps = (stages.marked(step, stages.STEP) for step, _ in results)
+        return tree.unflatten(steps), matching.recast(new, state)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -6,7 +6,7 @@ import jax
 import optax
 
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import NO_DECAY, Decay, Outcome, Scale, build_rule
+from jaxopt_pd._rules.rule import Decay, Outcome, Scale, build_rule
 
 
 class SgdState(NamedTuple):
@@ -16,7 +16,7 @@ class SgdState(NamedTuple):
 def sparse_sgd(
     learning_rate: optax.ScalarOrSchedule = 0.05,
     *,
-    weight_decay: Decay = NO_DECAY,
+    weight_decay: Decay = None,
     bounds: Bounds | None = None,
     use_divisor: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -26,10 +26,12 @@ def sparse_sgd(
 
     Args:
         learning_rate: A number or a schedule of the global step.
-        weight_decay: Likewise. A touched row also moves by `-lr * weight_decay * w`,
-            as in `optax.adamw`, before the bounds. `update` then needs params.
-        bounds: `(low, high)`. With the rule last in its chain, a touched float32 weight
-            ends within them, and a NaN step lands on `low`. `update` then needs params.
+        weight_decay: Likewise, or None. A touched row also moves by
+            `-lr * weight_decay * w`, as in `optax.adamw`, before the bounds. `update`
+            then needs params.
+        bounds: `(low, high)`. A touched weight ends within them, and a row whose
+            gradient is not finite keeps its weights and its state. `update` then needs
+            params.
         use_divisor: Whether to divide the gradient by `grad_divisor`, as
             `rowwise_adagrad` does. With a 1 for each id that was read, that is
             PyTorch's `scale_grad_by_freq`.

@@ -12,9 +12,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _borrowed, _checks, _xla
-from jaxopt_pd._rows import collectives, entries, sparse_rows
+from jaxopt_pd._rows import collectives
 from jaxopt_pd._rows.guard import Guarded, is_guarded
-from jaxopt_pd._rows.parts import Set
+from jaxopt_pd._rows.parts import Add
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._types import TreeDef
 from jaxopt_pd.privacy import _norms
@@ -208,13 +208,9 @@ def not_per_example(found: str) -> ValueError:
 
 def _per_example(leaf: Any) -> Any:
     if isinstance(leaf, SparseRows):  # as from vmap(jpd.grad)
-        parts = sparse_rows.stored_parts(leaf)
-        if entries.stack_rank(parts[0]) != 1:
+        if leaf.ids.ndim != 2:
             raise not_per_example("the SparseRows of a batch")
-        return ExampleRows(
-            tuple(p.entries() if isinstance(p, Set) else p for p in parts),
-            leaf.num_rows,
-        )
+        return ExampleRows((Add(leaf.ids, leaf.values),), leaf.num_rows)
     if isinstance(leaf, ExampleArray):
         return leaf.intact_array()
     return leaf if is_guarded(leaf) else jnp.asarray(leaf)

@@ -9,10 +9,9 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxopt_pd import _borrowed
-from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd._rows import entries
 from jaxopt_pd._rows.guard import Guarded
 from jaxopt_pd._rows.parts import Add, Bags
-from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy._deferred import Due
 
 _ADVICE = (
@@ -52,16 +51,12 @@ class ExampleRows(Guarded, static=("num_rows", "origin"), advice=_ADVICE):
     origin: Origin = UNKNOWN
 
     @property
-    def _stack(self) -> SparseRows:
-        return sparse_rows.from_parts(self.parts, self.num_rows)
-
-    @property
     def ids(self) -> jax.Array:
-        return self._stack.ids
+        return entries.flat_ids(self.parts)
 
     @property
     def values(self) -> jax.Array:
-        return self._stack.values
+        return entries.flat_values(self.parts)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -14,7 +14,13 @@ PRETRAINED = jpd.FeatureTable(jnp.ones(4), jnp.ones((4, 2)))
 
 def show(table, state, rows, clicks):
     grads = jpd.grad(lambda t: jpd.lookup(t.weight, rows).sum())(table)
-    return apply(TX, grads, state, table, impressions=jpd.Impressions(rows, clicks))
+    return apply(
+        TX,
+        grads,
+        state,
+        table,
+        impressions=jpd.Impressions(rows, clicks, np.maximum(clicks, 1)),
+    )
 
 
 def test_pretrained_rows_have_max_unseen_calls_in_which_to_be_seen():

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxopt_pd as jpd
 from tests.helpers import apply, assert_close, assert_identical
@@ -10,9 +11,8 @@ IDS = np.random.default_rng(0).integers(0, 40, (4, 16, 3))
 
 
 def loss(params, ids, scale):
-    """It reads the vectors of one field, and all three are shown."""
     table = params["table"]
-    vectors = (table.embedding[ids[:, 0]] + 1) @ params["tower"]
+    vectors = (table.embedding[ids] + 1).prod(1) @ params["tower"]
     return scale * jnp.sin(table.weight[ids].sum(1) + vectors).sum()
 
 
@@ -47,3 +47,23 @@ def test_a_whole_chain_around_the_table_skips_a_batch_without_trace():
     assert_close((params, state.inner_state), expected)
     assert_identical(jpd.feature_stats(state), jpd.feature_stats(expected[1]))
     assert state.total_notfinite == 1
+
+
+def test_an_update_that_is_longer_than_its_gradient_cannot_be_skipped():
+    tx = optax.apply_if_finite(jpd.ctr_optimizer(jax.random.key(0)), 1)
+    table = jpd.FeatureTable.zeros(99, 4)
+    grads = jpd.grad(lambda t: sum(x[IDS[0, 0]].sum() for x in t))(table)
+    with pytest.raises(TypeError, match="cond branches"):
+        tx.update(grads, tx.init(table), table, impressions=jpd.Impressions(IDS[0], 1))
+
+
+def test_new_vectors_that_find_no_place_in_the_leaves_show_as_nan():
+    tx = jpd.ctr_optimizer(jax.random.key(0), threshold=0.0)
+    table = jpd.FeatureTable(jnp.zeros(9), jnp.zeros((9, 2)).at[0].set(1))
+    grads = jpd.grad(lambda t: sum(x[jnp.array([0])].sum() for x in t))(table)
+    seen = jpd.Impressions([5], 1)
+    updates, _ = tx.update(grads, tx.init(table), table, impressions=seen)
+    assert np.isnan(updates.embedding.values).all()
+    new = optax.apply_updates(table, updates).embedding
+    assert_close(new[0], np.full(2, 0.95))
+    assert 0 < abs(new[5]).min() < 1e-4

@@ -166,10 +166,9 @@ def test_shrink_resets_a_row_that_is_not_finite(part):
         counts = state.ledgers.counts.at[1, 1].set(np.nan)
         state = state._replace(ledgers=state.ledgers._replace(counts=counts))
     else:
-        grads = grads_of([1])
-        grads = grads._replace(**{part: getattr(grads, part) * np.nan})
-        seen = jpd.Impressions([1], 1)
-        table, state = jit_apply(EAGER, grads, state, table, impressions=seen)
+        rule = getattr(state, part)
+        spoiled = rule._replace(g2sum=rule.g2sum.at[1].set(np.nan))
+        state = state._replace(**{part: spoiled})
     table, state = jpd.shrink(EAGER, table, state)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((table, state)))
     assert jpd.feature_stats(state).has_embedding[1:3].tolist() == [False, True]
@@ -196,3 +195,38 @@ def test_state_that_starts_at_infinity_is_not_broken():
     )
     tx = jpd.ctr_optimizer(KEY, weight=jpd.sparse(least))
     assert jpd.shrink(tx, *show(tx, [1]))[0].weight[1] == -1
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_row_whose_gradient_is_not_finite_stays_as_it_is(bad):
+    table, state = show(EAGER, [1, 2], clicks=9, shows=9)
+    grads = jpd.FeatureTable(*(x * bad for x in grads_of([1])))
+    seen = jpd.Impressions([1], 1)
+    new, after = jit_apply(EAGER, grads, state, table, impressions=seen)
+    assert_identical(new, table)
+    assert_identical([x.g2sum for x in after[-2:]], [x.g2sum for x in state[-2:]])
+
+
+@pytest.mark.parametrize("rule", [jpd.sparse_sgd(1.0), jpd.sparse(optax.adam(1.0))])
+def test_scale_by_show_is_refused_where_no_rule_would_use_it(rule):
+    tx = jpd.ctr_optimizer(KEY, weight=rule, embedding=rule, scale_by_show=True)
+    with pytest.raises(ValueError, match=r"scale_by_show=True.*use_divisor=True"):
+        tx.init(jpd.FeatureTable.zeros(ROWS, DIM))
+
+
+def test_sgd_that_takes_the_divisor_is_scaled_by_show():
+    rule = jpd.sparse_sgd(1.0, use_divisor=True)
+    tx = jpd.ctr_optimizer(KEY, weight=rule, embedding=rule, scale_by_show=True)
+    assert show(tx, [1], shows=4)[0].weight[1] == -0.25
+
+
+def test_more_clicks_than_shows_are_refused_or_count_nothing():
+    with pytest.raises(
+        ValueError, match="clicks must be at most the shows, got 3 for 2"
+    ):
+        jpd.Impressions([4, 5], clicks=[1, 3], shows=2)
+    seen = jax.jit(lambda clicks: jpd.Impressions([4, 5], clicks))(jnp.array([1, 3]))
+    assert seen.clicks.tolist() == [1, 0]
+    state = EAGER.init(jpd.FeatureTable.zeros(2, DIM))
+    with pytest.raises(ValueError, match="click must be at most the shows"):
+        jpd.with_feature_stats(state, show=[1, 1], click=[0, 2])

@@ -23,7 +23,7 @@ def loss(params, ids, other_ids):
     "rule",
     [
         jpd.sparse(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1, 0.5))),
-        jpd.ftrl(0.1),
+        jpd.ftrl(0.1, warm_start=False),
         jpd.rowwise_adagrad(),
     ],
     ids=["adamw", "ftrl", "rowwise"],

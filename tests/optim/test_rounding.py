@@ -18,14 +18,25 @@ def every_row(values):
 
 @pytest.mark.runs_long
 @pytest.mark.parametrize("form", [every_row, lambda x: x], ids=["sparse", "dense"])
-@pytest.mark.parametrize("wrap", [optax.chain, lambda tx: optax.apply_if_finite(tx, 1)])
-def test_small_steps_add_up(form, wrap):
-    tx = wrap(optax.chain(jpd.sparse_sgd(1e-4), ROUND))
+@pytest.mark.parametrize(
+    "tx",
+    [
+        jpd.sparse_sgd(1e-4),
+        jpd.sparse(optax.sgd(1e-4)),
+        optax.chain(jpd.sparse(optax.clip(9.0)), jpd.sparse(optax.adam(1e-4))),
+        optax.apply_if_finite(jpd.sparse(jpd.sparse_sgd(1e-4, bounds=(0.0, 1.0))), 1),
+        optax.chain(jpd.sparse_sgd(2e-4), jpd.sparse(optax.scale(0.5)), ROUND),
+    ],
+    ids=["rule", "no count", "chain", "skipping", "key"],
+)
+def test_small_steps_add_up(form, tx, request):
     table = jnp.ones((256, 16), jnp.bfloat16)
     step = lambda _, c: apply(tx, form(jnp.ones_like(table)), c[1], c[0])
     table, _ = jax.lax.fori_loop(0, 500, step, (table, tx.init(table)))
     table = np.float64(table)
     assert abs(table.mean() - 0.95) < 1e-3
+    if request.node.callspec.id == "key-dense":  # It is rounded twice.
+        return
     # Draws are independent: each of 500 steps moves by 2**-8 with a chance of 0.0256.
     for deviations in (table.std(0), table.std(1, ddof=1)):
         assert abs(deviations.mean() - 2**-8 * np.sqrt(500 * 0.0256 * 0.9744)) < 1e-3
@@ -57,8 +68,33 @@ def test_what_is_not_finite_stays_so_and_a_set_row_is_exact(dtype):
     steps = jnp.array([-1, np.nan, -np.inf, 1])
     new = apply(ROUND, steps, ROUND.init(table), table)[0]
     np.testing.assert_array_equal(np.float32(new), [np.inf, np.nan, -np.inf, table[3]])
-    tx, table = optax.chain(jpd.ftrl(0.1, l1=9.0), ROUND), jnp.full(99, 0.3, dtype)
+    tx, table = jpd.ftrl(0.1, l1=9.0, warm_start=False), jnp.full(99, 0.3, dtype)
     assert not apply(tx, every_row(jnp.full(99, 0.1)), tx.init(table), table)[0].any()
+
+
+@each_dtype
+@pytest.mark.parametrize("form", [every_row, lambda x: x], ids=["sparse", "dense"])
+@pytest.mark.parametrize("wrap", [lambda tx: optax.apply_if_finite(tx, 1), jpd.sparse])
+def test_bounds_that_16_bits_cannot_hold_are_kept(dtype, form, wrap):
+    tx = wrap(jpd.sparse_sgd(1.0, bounds=(-0.1001, 0.7001)))
+    w, g = np.random.default_rng(0).normal(size=(2, 999)).astype(dtype)
+    new = np.float64(jit_apply(tx, form(g), tx.init(w), w)[0])
+    assert -0.1001 <= new.min() < -0.099 < 0.69 < new.max() <= 0.7001
+
+
+def test_a_dense_16_bit_step_needs_params_and_a_gradient_is_not_rounded():
+    w, g = jnp.ones(9, jnp.bfloat16), jnp.full(9, 1e-4, jnp.bfloat16)
+    rule, clip = jpd.sparse_sgd(), jpd.sparse(optax.clip(1.0))
+    with pytest.raises(ValueError, match="bfloat16, needs params"):
+        rule.update(g, rule.init(w))
+    assert_identical(clip.update(g, clip.init(w), w)[0], g)
+
+
+def test_the_dtype_of_an_update_is_that_of_its_gradient_wherever_it_is_traced():
+    w, update = jnp.ones(9, jnp.bfloat16), jax.jit(ROUND.update)
+    first = update(w, ROUND.init(w), w)[0]
+    inside = jax.lax.cond(True, lambda: update(w, ROUND.init(w), w)[0], lambda: w)
+    assert first.dtype == inside.dtype == jnp.bfloat16
 
 
 def test_leaves_and_steps_draw_apart_and_float32_passes_through():

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical, without_warnings
+from tests.helpers import apply, assert_close, assert_identical, dense, without_warnings
 
 KEY = jax.random.key(0)
 TABLE = jax.random.normal(KEY, (200, 3))
@@ -66,7 +66,7 @@ def test_it_equals_the_transformation_on_the_touched_rows(tx, grads):
     ],
 )
 def test_a_listed_row_with_zero_gradient_is_touched(wrap):
-    tx, params = wrap(jpd.ftrl(0.1)), {"a": jnp.ones(2), "b": TABLE}
+    tx, params = wrap(jpd.ftrl(0.1, warm_start=False)), {"a": jnp.ones(2), "b": TABLE}
     grads = {"a": jnp.zeros(2), "b": GRADS * 0.0}
     params, _ = apply(tx, grads, tx.init(params), params)
     assert_identical(params["b"], TABLE.at[LISTED].set(0))
@@ -93,14 +93,14 @@ def test_a_listed_row_with_zero_gradient_is_touched(wrap):
 )
 def test_a_stock_transformation_outside_sparse_names_the_fix(tx):
     with pytest.raises((TypeError, ValueError), match=r"jaxopt_pd\.sparse\("):
-        tx.update(GRADS, tx.init(TABLE), TABLE)
+        jax.eval_shape(tx.update, GRADS, tx.init(TABLE), TABLE)
 
 
 def test_norms_and_collectives_do_not_count_ids():
     psum = lambda rows: jax.pmap(lambda _: jax.lax.psum(rows, "d"), "d")(jnp.zeros(1))
     for function in (optax.tree.norm, optax.tree.sum, psum):
         with pytest.raises((TypeError, ValueError), match="jaxopt_pd"):
-            function(GRADS)
+            jax.eval_shape(function, GRADS)
 
 
 @pytest.mark.parametrize(
@@ -162,14 +162,40 @@ def test_state_of_params_with_other_names_is_refused(tx):
         optax.contrib.prodigy(),
     ],
 )
-def test_a_norm_of_the_params_is_over_the_touched_rows_and_warns(tx):
-    with pytest.warns(UserWarning, match="over the touched rows") as caught:
-        ours = apply(jpd.sparse(tx), GRADS, jpd.sparse(tx).init(TABLE), TABLE)[0]
-    assert "tests" in caught[0].filename
-    rows = TABLE[LISTED]
-    assert_close(
-        ours[LISTED], apply(tx, GRADS.to_dense()[LISTED], tx.init(rows), rows)[0]
-    )
+def test_a_norm_of_the_params_is_refused(tx):
+    with pytest.raises(ValueError, match=r"norm of the params.*dense gradients"):
+        apply(jpd.sparse(tx), GRADS, jpd.sparse(tx).init(TABLE), TABLE)
+
+
+def is_short(params):
+    return jax.tree.map(lambda x: len(x) < 100, params)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda mask: optax.adamw(0.1, weight_decay=0.5, mask=mask),
+        lambda mask: optax.masked(optax.adam(0.1), mask),
+        lambda mask: optax.masked(optax.scale(-0.1), mask),
+    ],
+)
+def test_a_mask_that_goes_by_the_length_of_a_table_is_refused(make):
+    params, grads = [TABLE, TABLE[:9]], [GRADS, TABLE[:9]]
+    with pytest.raises(ValueError, match=r"mask=function\(params\)"):
+        tx = jpd.sparse(make(is_short))
+        apply(tx, grads, tx.init(params), params)
+    stock = make(is_short(params))
+    ours = apply(jpd.sparse(stock), grads, jpd.sparse(stock).init(params), params)[0]
+    theirs = apply(stock, dense(grads), stock.init(params), params)[0]
+    assert_close((ours[0][LISTED], ours[1]), (theirs[0][LISTED], theirs[1]))
+
+
+def test_a_mask_that_goes_by_rank_is_taken():
+    by_rank = lambda params: jax.tree.map(lambda x: x.ndim > 1, params)
+    stock, params = optax.adamw(0.1, weight_decay=0.5, mask=by_rank), [TABLE, TABLE[0]]
+    ours = apply(jpd.sparse(stock), [GRADS, TABLE[1]], stock.init(params), params)[0]
+    theirs = apply(stock, dense([GRADS, TABLE[1]]), stock.init(params), params)[0]
+    assert_close((ours[0][LISTED], ours[1]), (theirs[0][LISTED], theirs[1]))
 
 
 def test_a_transformation_gets_only_the_keywords_that_it_takes():
@@ -177,9 +203,11 @@ def test_a_transformation_gets_only_the_keywords_that_it_takes():
         return factor * grads, state
 
     strict = optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    params, _ = apply(jpd.sparse(strict), GRADS, strict.init(TABLE), TABLE, factor=2.0)
+    assert_close(params, TABLE + 2 * GRADS.to_dense())
     tx = jpd.sparse(optax.chain(strict, jpd.ftrl(0.1)))
-    params, _ = apply(tx, GRADS, tx.init(TABLE), TABLE, factor=0.0)
-    assert_identical(params, TABLE.at[LISTED].set(0))
+    with pytest.raises(TypeError, match=r"Give it \*\*extra_args"):
+        apply(tx, GRADS, tx.init(TABLE), TABLE, factor=0.0)
 
 
 @without_warnings
@@ -187,8 +215,9 @@ def test_a_norm_of_a_tower_beside_a_table_is_whole():
     groups = {"table": optax.adam(0.1), "tower": optax.lamb(0.1)}
     tx = jpd.sparse(optax.partition(groups, ["table", "tower"]))
     params, tower = [TABLE, TABLE], groups["tower"]
-    ours = apply(tx, [GRADS, TABLE**2], tx.init(params), params)[0][1]
-    assert_close(ours, apply(tower, TABLE**2, tower.init(TABLE), TABLE)[0])
+    gradient = (TABLE**2).at[50:].set(0)  # as behind units that never fire
+    ours = apply(tx, [GRADS, gradient], tx.init(params), params)[0][1]
+    assert_close(ours, apply(tower, gradient, tower.init(TABLE), TABLE)[0])
 
 
 def test_state_is_matched_by_name_and_not_by_container():

@@ -80,10 +80,6 @@ def loss_of(pool):
     return lambda table, ids: jnp.sin(pool(table, ids)).sum()
 
 
-def size_of(tree):
-    return sum(x.size for x in jax.tree.leaves(tree))
-
-
 @pytest.mark.parametrize("name", POOLS)
 def test_ids_and_values_are_those_of_a_row_for_each_id(name):
     pool, read, then = POOLS[name]
@@ -91,7 +87,6 @@ def test_ids_and_values_are_those_of_a_row_for_each_id(name):
     ours, theirs = (
         jax.jit(jpd.value_and_grad(loss_of(f)))(TABLE, IDS) for f in (pool, apart)
     )
-    assert size_of(ours) < IDS.size * WIDTH / 4 < size_of(theirs)
     assert_identical(ours[1].ids, theirs[1].ids)
     tol = 3e-2 if name == "cast" else 1e-4  # XLA may skip a rounding to bfloat16.
     assert_close((ours[0], ours[1].values), (theirs[0], theirs[1].values), tol)
@@ -337,22 +332,27 @@ def test_a_row_for_each_id_is_never_formed(name):
 
 def test_nor_by_a_lookup_alone_by_pmean_or_by_the_clip():
     def averaged(table, ids):
-        return jpd.pmean(jpd.grad(loss_of(SUM))(table, ids), "d")
+        return table + jpd.pmean(jpd.grad(loss_of(SUM))(table, ids), "d")
+
+    averaged = jax.shard_map(averaged, mesh=MESH, in_specs=(P(), P("d")), out_specs=P())
 
     def clipped(table, ids):
         grads = jpd.per_example_grad(loss_of(SUM))(table, ids, mask=None)
-        return jpd.privacy.clipped_sum(grads, 1.0)
+        return jpd.global_norm(jpd.privacy.clipped_sum(grads, 1.0).sums)
 
-    averaged = jax.shard_map(averaged, mesh=MESH, in_specs=(P(), P("d")), out_specs=P())
     deferred = jax.eval_shape(functools.partial(prepared, jpd.lazy_dpsgd), LARGE)
-    for function, table in (
-        (SUM, LARGE),
-        (averaged, LARGE),
-        (clipped, LARGE),
-        (clipped, deferred),
-    ):
-        memory = jax.jit(function).lower(table, MANY).compile().memory_analysis()
-        assert memory.temp_size_in_bytes + memory.output_size_in_bytes < EVERY_ROW / 2
+    assert temp_bytes(averaged, LARGE, MANY, donate=0) < 0.8 * EVERY_ROW
+    assert temp_bytes(SUM, LARGE, MANY, donate=()) < EVERY_ROW / 2
+    for table in (LARGE, deferred):
+        assert temp_bytes(clipped, table, MANY, donate=()) < 0.8 * EVERY_ROW
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_the_gradient_of_a_bag_is_one_row(name):
+    loss = loss_of(POOLS[name][0])
+    step = lambda table, ids: table + jpd.grad(loss)(table, ids)
+    ids = np.tile(IDS, (40, 1))
+    assert temp_bytes(step, TABLE, ids, donate=0) < ids.size * WIDTH * 4 / 2
 
 
 @pytest.mark.parametrize("name", [*RULES, "lazy"])

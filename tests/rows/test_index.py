@@ -8,8 +8,7 @@ import pytest
 from jax import P, lax
 
 import jaxopt_pd as jpd
-from jaxopt_pd import _kernels
-from tests.helpers import apply, assert_close, dense
+from tests.helpers import apply, assert_close, compile_as_on_accelerators, dense
 
 KEY = jax.random.key(0)
 IDS = np.random.default_rng(0).integers(-3, 90, (50, 6), np.int32)
@@ -19,14 +18,9 @@ CHAIN = optax.chain(
 )
 
 
-@pytest.fixture
-def searches(monkeypatch):
-    calls = []
-    for name in ("find_repeats", "find_repeats_in_each"):
-        search = getattr(_kernels, name)
-        counted = lambda *args, search=search: calls.append(1) or search(*args)
-        monkeypatch.setattr(_kernels, name, counted)
-    return calls
+def sorts(function, *arguments):
+    """An accelerator sorts once for each search."""
+    return compile_as_on_accelerators(function, *arguments).as_text().count(" sort(")
 
 
 def step(tx, loss, params, ids=IDS):
@@ -51,11 +45,10 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_chain_searches_each_list_of_ids_once(name, searches):
+def test_a_chain_searches_each_list_of_ids_once(name):
     expected, loss = LOSSES[name]
     params = [jax.random.normal(KEY, x.shape) for x in PARAMS]
-    jax.eval_shape(lambda ids: step(CHAIN, loss, params, ids), IDS)
-    assert len(searches) == expected
+    assert sorts(lambda p, ids: step(CHAIN, loss, p, ids), params, IDS) == expected
     ours = jax.jit(lambda ids: step(jpd.sparse_sgd(1.0), loss, params, ids))(IDS)
     assert_close(ours, jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, IDS)))
 
@@ -69,23 +62,22 @@ def test_tables_of_other_lengths_do_not_share_an_index():
     assert_close(step(jpd.sparse_sgd(1.0), loss, params), expected)
 
 
-def test_the_index_is_shared_after_pmean(searches):
+def test_the_index_is_shared_after_pmean():
     def on_device(ids):
         grads = jpd.pmean(jpd.grad(LOSSES["own bags"][1])(PARAMS, ids), "d")
         return apply(CHAIN, grads, CHAIN.init(PARAMS), PARAMS)[0]
 
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
-    jax.eval_shape(
-        jax.shard_map(on_device, mesh=mesh, in_specs=P("d"), out_specs=P()), IDS[:48]
-    )
-    assert len(searches) == 1
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=P("d"), out_specs=P())
+    assert sorts(mapped, IDS[:48]) == 1
 
 
-def test_many_tables_share_one_search(searches):
+def test_many_tables_share_one_search():
     params = [jnp.ones((rows, 2)) for rows in (9, 40, 70, 500, 900, 5000)]
     loss = lambda p, ids: sum((t[ids[:, i]] ** 2).sum() for i, t in enumerate(p))
-    ours = jax.jit(lambda p, i: step(jpd.rowwise_adagrad(), loss, p, i))(params, IDS)
-    assert len(searches) == 1
+    run = lambda p, i: step(jpd.rowwise_adagrad(), loss, p, i)
+    ours = jax.jit(run)(params, IDS)
+    assert sorts(run, params, np.tile(IDS, (2, 1))) == 1
     tx = jpd.rowwise_adagrad()
     assert_close(
         ours, apply(tx, jax.grad(loss)(params, IDS), tx.init(params), params)[0]

@@ -44,9 +44,10 @@ def test_norms_of_gradients_and_updates_take_the_memory_of_the_batch(tx):
 def test_errors_name_the_way_that_works():
     table = jnp.ones((9, 2))
     grads = jpd.SparseRows([1], jnp.ones((1, 2)), 9)
-    for norm in (optax.tree.norm, jax.jit(optax.tree.norm)):
-        with pytest.raises(Exception, match=r"jaxopt_pd\.global_norm"):
-            norm(grads)
+    with pytest.raises(TypeError, match=r"jaxopt_pd\.global_norm"):
+        jax.jit(optax.tree.norm)(grads)
+    with pytest.raises(NotImplementedError, match="real"):  # as pitfalls.md quotes it
+        optax.tree.norm(grads)
     tx = optax.MultiSteps(jpd.sparse_sgd(), 2)
     with pytest.raises(Exception, match="microbatches="):
         tx.update(grads, tx.init(table), table)

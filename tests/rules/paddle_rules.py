@@ -34,6 +34,9 @@ def paddle_state(state, recording, prefix, rows):
 
 
 def table_optimizer(r):
+    # Paddle takes the flag where no rule divides by the shows, and we refuse it there.
+    divides = "adagrad" in r["hp_embed_rule"] + r["hp_embedx_rule"]
+    is_asked = r["hp_show_scale"] or r["hp_accessor"] == "SparseAccessor"
     return jpd.ctr_optimizer(
         jax.random.key(0),
         weight=rule_from(r, "hp_embed_"),
@@ -41,5 +44,5 @@ def table_optimizer(r):
         threshold=r["hp_embedx_threshold"],
         nonclick_coeff=r["hp_nonclk_coeff"],
         click_coeff=r["hp_click_coeff"],
-        scale_by_show=r["hp_show_scale"] or r["hp_accessor"] == "SparseAccessor",
+        scale_by_show=is_asked and divides,
     )

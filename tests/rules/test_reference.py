@@ -3,32 +3,41 @@ import numpy as np
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import assert_close, jit_apply, load, recordings
+from tests.helpers import assert_close, assert_identical, jit_apply, load, recordings
 from tests.rules.paddle_rules import paddle_state, rule_from
 
 
 @pytest.mark.parametrize("name", recordings("rule_*"))
 def test_rule(name):
     r = load(name)
-    # Paddle's "no bounds" is the largest float32, and we pass it as bounds: with
-    # bounds=None a NaN would propagate, as in optax, and not land on the low bound.
     tx, w = rule_from(r, "hp_"), jnp.asarray(r["in_w"])
-    state = tx.init(w)
+    state, is_sound = tx.init(w), np.ones(len(w), bool)
     for t, touched in enumerate(r["in_touched"]):
         # As SparseRows, since in a dense gradient a row of zeros would be untouched.
         ids = np.where(touched, np.arange(len(w)), -1)
         grads = jpd.SparseRows(ids, r["in_grad"][t], len(w))
+        before = w, *state[1:]
         w, state = jit_apply(tx, grads, state, w, grad_divisor=r["in_scale"][t])
-        assert_close(w, r["out_w"][t])
+        # Paddle pins a row whose gradient is not finite to a bound. Ours skips it.
+        scale = r["in_scale"][t][:, None] if "adagrad" in r["hp_rule"] else 1
+        with np.errstate(all="ignore"):
+            is_bad = touched & ~np.isfinite(r["in_grad"][t] / scale).all(1)
+        assert_identical(*([x[is_bad] for x in xs] for xs in ((w, *state[1:]), before)))
+        is_sound &= ~is_bad
+        assert_close(w[is_sound], r["out_w"][t][is_sound])
         stored = paddle_state(state, r, "hp_", len(w))
-        assert_close(stored, r["out_state"][t], equal_nan="nan" in name)
+        assert_close(stored[is_sound], r["out_state"][t][is_sound])
+    assert is_sound.all() == ("nan" not in name)
+    assert is_sound.any()
 
 
 @pytest.mark.parametrize("name", recordings("ftrl_*"))
 def test_ftrl(name):
     r = load(name)
     settings = {key: r[f"hp_{key}"] for key in ("l1", "l2", "lr_power")}
-    tx, w = jpd.ftrl(r["hp_learning_rate"], **settings), jnp.asarray(r["in_w"])
+    w = jnp.asarray(r["in_w"])
+    # From zeros, the default gives Paddle's numbers too.
+    tx = jpd.ftrl(r["hp_learning_rate"], warm_start=not w.any(), **settings)
     state = tx.init(w)._replace(squared=r["in_squared"], linear=r["in_linear"])
     for t, values in enumerate(r["in_grad"]):
         # Paddle's dense kernel rebuilds rows of zeros too, so every row is listed.

@@ -86,10 +86,42 @@ def test_each_form_of_grad_divisor(rows, nested):
         once(tx, grads, w, grad_divisor=np.ones(3))
 
 
-@pytest.mark.parametrize("settings", [{"beta": 1.0}, {"initial_accumulator": 0.1}])
-def test_warm_start_keeps_pretrained_weights(settings):
-    tx = jpd.ftrl(0.1, l1=0.3, l2=0.2, warm_start=True, **settings)
-    assert_close(once(tx, jpd.SparseRows(np.arange(6), 0 * G, 6), W), W)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"beta": 1.0}, {"initial_accumulator": 0.1}, {"l1": 0.3}, {"lr_power": 0.0}],
+)
+def test_ftrl_starts_from_the_given_weights(settings):
+    tx, w = jpd.ftrl(0.1, **settings), jnp.array([1.0, -2.0, 3.0, -0.5])
+    state, expected, squares = tx.init(w), np.float64(w), np.zeros(4)
+    squares += settings.get("initial_accumulator", 0)
+    for g in np.array([[0, 0, 1e-3, 1e-9], [0, 1e-6, 0.5, -1e-3], [2, -1, 0, 0.2]]):
+        w, state = jit_apply(tx, jpd.SparseRows(np.arange(4), g, 4), state, w)
+        # While no weight crosses zero, the steps are those of AdaGrad.
+        squares += g * g
+        rate = squares ** -settings.get("lr_power", -0.5) + settings.get("beta", 0)
+        expected -= g / (rate / 0.1 + 2e-10)
+        assert_close(w, expected)
+
+
+def test_a_given_weight_of_ftrl_reaches_zero_and_follows_the_rate_of_its_first_step():
+    tx = jpd.ftrl(optax.linear_schedule(0.0, 1.0, 2), l1=1.0, beta=1.0)
+    w = jnp.array([0.1, 4.0])
+    state = tx.init(w)
+    for g in ([1.0, 1.0], [1.0, 0.0], [0.0, 3.0]):
+        w, state = jit_apply(tx, jnp.array(g), state, w)
+    assert w.tolist() == [0, 4 - 3 / 4]
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+@pytest.mark.parametrize("form", [jpd.SparseRows, lambda ids, g, rows: g])
+def test_with_bounds_a_row_whose_gradient_is_not_finite_is_skipped(form, bad):
+    tx = jpd.sparse_adam(0.1, weight_decay=0.1, bounds=(-1.0, 1.0))
+    table, ones = jnp.array([[0.5, 7.0], [0.5, 0.5]]), jnp.ones((2, 2))
+    grads = form([0, 1], ones.at[0, 0].set(bad), 2)
+    new, state = jit_apply(tx, grads, tx.init(table), table)
+    assert_close(new, np.array([[0.5, 7.0], [0.395, 0.395]]))
+    assert state.row_count.tolist() == [0, 1]
+    assert_close(jit_apply(tx, form([0, 1], ones, 2), state, new)[0][0, 0], 0.395)
 
 
 def test_ftrl_beta_joins_the_denominator():
@@ -139,8 +171,6 @@ def test_uniform_rows():
         (lambda: jpd.sparse_adam(b2=1.0), "b2"),
         (lambda: jpd.ftrl(0.1, lr_power=0.5), "lr_power"),
         (lambda: jpd.ftrl(0.1, l1=-1), "l1"),
-        (lambda: jpd.ftrl(0.1, warm_start=True), "initial_accumulator or beta"),
-        (lambda: jpd.ftrl(lambda t: 0.1 * t, beta=1, warm_start=True), "first step"),
         (lambda: jpd.uniform_rows(-1), "initial_range"),
         (lambda: jpd.ftrl(0.1).update(G, None), "needs params"),
         (lambda: jpd.sparse_sgd(bounds=(0, 1)).update(G, None), "needs params"),

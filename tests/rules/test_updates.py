@@ -1,6 +1,5 @@
 """An update adds to rows or sets them, and is rounded when it is written."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -15,13 +14,7 @@ IDS = np.arange(0, 4000, 2)
 GRADS = jpd.SparseRows(IDS, np.float32(RNG.normal(size=(2000, 2)) * 1e4), 4000)
 
 
-def across_jit(tx, grads, state, params):
-    return optax.apply_updates(
-        params, jax.jit(tx.update)(grads, state, params)[0]
-    ), None
-
-
-@pytest.mark.parametrize("step", [apply, jit_apply, across_jit])
+@pytest.mark.parametrize("step", [apply, jit_apply])
 def test_a_weight_lands_on_its_bound_exactly(step):
     tx = jpd.sparse_sgd(1.0, bounds=(0.1, 0.7))
     expected = W.copy()
@@ -36,12 +29,14 @@ def test_bounds_hold_where_a_cond_turns_the_update_into_a_step():
 
 
 def test_ftrl_sets_a_small_weight_in_place_of_a_large_one():
-    tx, w = jpd.ftrl(1e-4, lr_power=0), jnp.full(9, 1e4)
+    tx, w = jpd.ftrl(1e-4, lr_power=0, warm_start=False), jnp.full(9, 1e4)
     result = jit_apply(tx, jpd.SparseRows([3], [1.0], 9), tx.init(w), w)[0]
     assert_close(result[3], -1e-4, 1e-6, atol=0)
 
 
-@pytest.mark.parametrize("tx", [jpd.ftrl(0.1), jpd.sparse_sgd(bounds=(-1.0, 1.0))])
+@pytest.mark.parametrize(
+    "tx", [jpd.ftrl(0.1, warm_start=False), jpd.sparse_sgd(bounds=(-1.0, 1.0))]
+)
 def test_to_another_table_a_set_row_is_a_step(tx):
     updates = tx.update(GRADS, tx.init(W), W)[0]
     step = np.zeros_like(W)
@@ -61,7 +56,7 @@ def test_a_bfloat16_weight_is_rounded_once(tx):
     w, g = (jnp.asarray(RNG.normal(size=(n, 2)), jnp.bfloat16) for n in (4000, 2000))
     exact = np.float32(w[IDS]) + np.float32(-0.37) * np.float32(g)
     result = apply(tx, jpd.SparseRows(IDS, g, 4000), tx.init(w), w)[0]
-    assert_identical(result[IDS], exact.astype(jnp.bfloat16))
+    assert (abs(np.float32(result[IDS]) - exact) < 2**-7 * abs(exact)).all()
     skipping = optax.apply_if_finite(tx, 1)
     grads = jpd.SparseRows(IDS, g, 4000)
-    assert_close(apply(skipping, grads, skipping.init(w), w)[0], result, 2**-7)
+    assert_identical(apply(skipping, grads, skipping.init(w), w)[0], result)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxopt_pd import _checks
 from jaxopt_pd._ids import refusals
 
 PAD = np.uint64(0x7061_6464_696E_6721)
@@ -16,89 +15,30 @@ class Ragged(Exception):
     """The values must be read again, with padding."""
 
 
-def _gather(
-    words: np.ndarray,
-    starts: np.ndarray,
-    lengths: np.ndarray,
-    width: int,
-    fill: np.uint64,
-) -> np.ndarray:
-    is_entry = np.arange(width) < lengths[:, None]
-    result = np.full((len(lengths), width, *words.shape[1:]), fill)
-    result[is_entry] = words[(starts[:, None] + np.arange(width))[is_entry]]
-    return result
-
-
 @dataclasses.dataclass(frozen=True)
-class Strict:
-    """Lists are of one length, and a null among them is a list of nulls."""
+class Stacker:
+    """Stacks lists, and fills what they leave.
 
-    null_list: np.uint64
-
-    def allow_ragged(self) -> None:
-        raise Ragged
-
-    def cut(self, words: np.ndarray) -> np.ndarray:
-        return words
-
-    def cells(self, tables: np.ndarray) -> np.ndarray:
-        return tables
-
-    def lists(
-        self,
-        words: np.ndarray,
-        starts: np.ndarray,
-        lengths: np.ndarray,
-        size: int | None,
-    ) -> np.ndarray:
-        known = lengths[lengths >= 0] if size is None else np.array([size])
-        if not len(known):
-            return np.full(len(lengths), self.null_list)
-        if known.min() != known.max():
-            raise Ragged
-        return _gather(words, starts, lengths, known[0], self.null_list)
-
-    def join(self, parts: Parts, count: int) -> np.ndarray:
-        shape = max((words.shape[1:] for _, words in parts), key=len)
-        joined = np.empty((count, *shape), np.uint64)
-        for place, words in parts:
-            if words.shape[1:] == shape:
-                joined[place] = words
-            elif (
-                words.shape[1:] == shape[: words.ndim - 1]
-                and (words == self.null_list).all()
-            ):
-                joined[place] = self.null_list
-            else:
-                raise Ragged
-        return joined
-
-
-@dataclasses.dataclass(frozen=True)
-class Padded:
-    """Lists are padded to the longest, and a null among them is an empty one."""
+    If it `pads`, a null among lists is an empty one. If not, a null is a list of nulls,
+    and lists of different lengths raise `Ragged`.
+    """
 
     null: np.uint64
-    length: int | None
-    truncate: bool
-    null_list = PAD
+    pads: bool
+    length: int | None = None
+    truncate: bool = False
 
-    @classmethod
-    def of(cls, null: np.uint64, length: int | None, truncate: bool) -> "Padded":
-        if not isinstance(truncate, bool) or (truncate and length is None):
-            raise ValueError(
-                f"truncate must be False, or True beside a length, got {truncate!r} and"
-                f" length={length}."
-            )
-        checked = None if length is None else _checks.integer("length", length, 1)
-        return cls(null, checked, truncate)
+    @property
+    def fill(self) -> np.uint64:
+        return PAD if self.pads else self.null
 
     def allow_ragged(self) -> None:
-        pass
+        if not self.pads:
+            raise Ragged
 
     def cells(self, tables: np.ndarray) -> np.ndarray:
-        """A table that is all nulls is one of empty bags."""
-        is_blank = tables.ndim == 3 and (tables == self.null).all()
+        """Among bags, a table that is all nulls is one of empty bags."""
+        is_blank = self.pads and tables.ndim == 3 and (tables == self.null).all()
         return tables[..., None][..., :0] if is_blank else tables
 
     def _width(self, longest: int) -> int:
@@ -110,7 +50,7 @@ class Padded:
 
     def cut(self, words: np.ndarray) -> np.ndarray:
         """Bags are cut before they are padded, since one may be very long."""
-        return words[..., : self._width(words.shape[-1])]
+        return words[..., : self._width(words.shape[-1])] if words.ndim > 1 else words
 
     def lists(
         self,
@@ -119,21 +59,34 @@ class Padded:
         lengths: np.ndarray,
         size: int | None,
     ) -> np.ndarray:
-        longest = int(lengths.max(initial=size or 0))
-        if words.ndim > 1:
-            return _gather(self.cut(words), starts, lengths, longest, PAD)
-        return _gather(words, starts, lengths, self._width(longest), PAD)
+        """From runs of `words`, as in `columns.Lists`."""
+        known, longest = lengths[lengths >= 0], int(lengths.max(initial=size or 0))
+        if not (self.pads or len(known)) and size is None:
+            return np.full(len(lengths), self.null)
+        if (known != longest).any():
+            self.allow_ragged()
+        width = longest if words.ndim > 1 else self._width(longest)
+        words = self.cut(words)
+        is_entry = np.arange(width) < lengths[:, None]
+        result = np.full((len(lengths), width, *words.shape[1:]), self.fill)
+        result[is_entry] = words[(starts[:, None] + np.arange(width))[is_entry]]
+        return result
 
     def join(self, parts: Parts, count: int) -> np.ndarray:
-        deepest = max((words for _, words in parts), key=np.ndim)
-        full = [(place, words) for place, words in parts if words.ndim == deepest.ndim]
-        for _, words in parts:
-            if words.ndim < deepest.ndim and not np.isin(words, [self.null, PAD]).all():
+        """Puts words in their places. A part of fewer axes must be all nulls."""
+        if len(parts) == 1:
+            return parts[0][1]
+        deepest, full = max((words for _, words in parts), key=np.ndim), []
+        for place, words in parts:
+            if words.shape[1:] != deepest.shape[1 : words.ndim]:
+                self.allow_ragged()
+            if words.ndim == deepest.ndim:
+                full.append((place, self.cut(words)))
+            elif not np.isin(words, [self.null, self.fill]).all():
+                self.allow_ragged()
                 raise refusals.unlike(words.shape[1:], deepest.shape[1:])
-        if deepest.ndim > 1:
-            full = [(place, self.cut(words)) for place, words in full]
         shape = np.max([words.shape for _, words in full], axis=0)
-        joined = np.full((count, *shape[1:]), PAD)
+        joined = np.full((count, *shape[1:]), self.fill)
         for place, words in full:
             joined[place, *map(slice, words.shape[1:])] = words
         return joined
@@ -146,7 +99,7 @@ class Padded:
             return np.full((*words.shape, self.length), PAD)  # No bag shows its depth.
         if not words.ndim:
             raise TypeError("With a length, values must be lists, got a single value.")
-        words = self.cut(words)
+        width = self._width(words.shape[-1])
         padded = np.full((*words.shape[:-1], self.length), PAD)
-        padded[..., : words.shape[-1]] = words
+        padded[..., :width] = words[..., :width]
         return padded

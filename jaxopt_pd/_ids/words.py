@@ -16,8 +16,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_pd import _checks
 from jaxopt_pd._ids import columns, refusals, text
-from jaxopt_pd._ids.padding import PAD, Padded, Ragged, Strict
+from jaxopt_pd._ids.padding import PAD, Ragged, Stacker
 
 MISSING = np.uint64(0x6D69_7373_696E_6721)
 # Values are read this many at a time, so that the work stays in the cache.
@@ -34,18 +35,28 @@ def to_words(
 
     It also tells which words only pad a list, if any may.
     """
-    padded = Padded.of(null, length, truncate)
+    if not isinstance(truncate, bool) or (truncate and length is None):
+        raise ValueError(
+            f"truncate must be False, or True beside a length, got {truncate!r} and"
+            f" length={length}."
+        )
     if length is None:
         with contextlib.suppress(Ragged):
-            return _Reader(null, Strict(null)).objects([values])[0, ...], None
-    words = padded.finish(_Reader(null, padded).objects([values])[0, ...])
+            return _Reader(Stacker(null, pads=False)).objects([values])[0, ...], None
+    else:
+        length = _checks.integer("length", length, 1)
+    stacker = Stacker(null, True, length, truncate)
+    words = stacker.finish(_Reader(stacker).objects([values])[0, ...])
     return words, words == PAD
 
 
 @dataclasses.dataclass(frozen=True)
 class _Reader:
-    null: np.uint64
-    shaping: Strict | Padded
+    stacker: Stacker
+
+    @property
+    def null(self) -> np.uint64:
+        return self.stacker.null
 
     def objects(self, items: Sequence[object]) -> np.ndarray:
         """The words of any objects, stacked along the first axis."""
@@ -83,7 +94,7 @@ class _Reader:
             parts = [
                 (slice(i, i + 1), self.column(x)[None]) for i, x in enumerate(items)
             ]
-            return self.join(parts, len(items))
+            return self.stacker.join(parts, len(items))
         if issubclass(kind, np.ndarray):
             return self.in_groups(
                 self.arrays, items, [(a.dtype, a.shape) for a in items]
@@ -96,7 +107,7 @@ class _Reader:
             )
         if columns.is_table(kind):
             cells = self.objects(list(map(columns.of_table, items))).swapaxes(1, 2)
-            return self.shaping.cells(cells)
+            return self.stacker.cells(cells)
         return self.objects(list(map(columns.reader(kind), items)))
 
     def lists(self, lists: Sequence[Sequence[object]]) -> np.ndarray:
@@ -105,15 +116,15 @@ class _Reader:
         )
         lengths = np.fromiter(map(len, lists), int, len(lists))
         if lengths.min() != lengths.max():
-            self.shaping.allow_ragged()
+            self.stacker.allow_ragged()
             starts = lengths.cumsum() - lengths
-            return self.shaping.lists(self.objects(flat), starts, lengths, None)
+            return self.stacker.lists(self.objects(flat), starts, lengths, None)
         words = self.objects(flat)
         return words.reshape(len(lists), lengths[0], *words.shape[1:])
 
     def column(self, lists: columns.Lists) -> np.ndarray:
         words = self.objects([lists.values])[0]
-        return self.shaping.lists(words, lists.starts, lists.lengths, lists.size)
+        return self.stacker.lists(words, lists.starts, lists.lengths, lists.size)
 
     def arrays(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """The words of arrays of one type, dtype and shape."""
@@ -160,9 +171,8 @@ class _Reader:
         return np.where(absent, self.null, whole.astype(np.int64).view(np.uint64))
 
     def spread(self, words: np.ndarray, present: np.ndarray) -> np.ndarray:
-        is_list = words.ndim > 1
-        words = self.shaping.cut(words) if is_list else words
-        null = self.shaping.null_list if is_list else self.null
+        words = self.stacker.cut(words)
+        null = self.stacker.fill if words.ndim > 1 else self.null
         spread = np.full(present.shape + words.shape[1:], null)
         spread[present] = words
         return spread
@@ -171,7 +181,8 @@ class _Reader:
         self, read: Callable[[Any], np.ndarray], items: Sequence[Any] | np.ndarray
     ) -> np.ndarray:
         places = [slice(start, start + CHUNK) for start in range(0, len(items), CHUNK)]
-        return self.join([(place, read(items[place])) for place in places], len(items))
+        parts = [(place, read(items[place])) for place in places]
+        return self.stacker.join(parts, len(items))
 
     def in_groups(
         self,
@@ -186,13 +197,8 @@ class _Reader:
         coded = np.fromiter(map(codes.__getitem__, keys), np.int32, len(items))
         objects = np.fromiter(items, object, len(items))
         places = [np.flatnonzero(coded == code) for code in codes.values()]
-        return self.join([(p, read(objects[p].tolist())) for p in places], len(items))
-
-    def join(
-        self, parts: Sequence[tuple[slice | np.ndarray, np.ndarray]], count: int
-    ) -> np.ndarray:
-        """Puts words in their places."""
-        return parts[0][1] if len(parts) == 1 else self.shaping.join(parts, count)
+        parts = [(place, read(objects[place].tolist())) for place in places]
+        return self.stacker.join(parts, len(items))
 
 
 def _integers(items: Sequence[int]) -> np.ndarray:

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxopt_pd as jpd
-from jaxopt_pd._ids import words
 
 ROWS = 10**6
 # Hypothesis finds the two words that the format sets aside in the source.
@@ -103,14 +102,15 @@ def test_lists_of_bags(hold):
     assert hashed(hold(nested), length=2, truncate=True).tolist() == expected
 
 
-def test_one_bag_an_array_and_more_bags_than_a_chunk():
+def test_one_bag_an_array_and_a_long_list_that_is_ragged_at_its_end():
     assert hashed([5, 6], length=3).tolist() == one_by_one(hashed, [[5, 6]], 3)[0]
     assert hashed(np.ones((2, 1), int), length=2).tolist() == one_by_one(
         hashed, [[1]] * 2, 2
     )
-    bags = [None] * words.CHUNK + [[1]] * words.CHUNK + [[1, 2]]
+    many = 40_000
+    bags = [None] * many + [[1]] * many + [[1, 2]]
     expected = one_by_one(hashed, [None, [1], [1, 2]], 2)
-    assert hashed(bags)[:: words.CHUNK].tolist() == expected
+    assert hashed(bags)[::many].tolist() == expected
 
 
 def test_padding_is_not_a_missing_value():

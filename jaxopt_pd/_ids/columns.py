@@ -74,7 +74,7 @@ def of_table(table: Any) -> list[object] | np.ndarray:
     """The columns of a table, apart unless one dtype holds them all unchanged."""
     if _is(type(table), "pandas", "MultiIndex"):
         levels = zip(table.levels, table.codes, strict=True)
-        return [_decode(_pandas(level.array), codes) for level, codes in levels]
+        return [_pandas_categories(level.array, codes) for level, codes in levels]
     if _is(type(table), "pandas", "DataFrame"):
         dtypes = set(table.dtypes)
         if len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype):
@@ -95,6 +95,18 @@ def is_table(kind: type) -> bool:
     )
 
 
+def is_empty_and_untyped(column: Any) -> bool:
+    """Whether this is a column with neither values nor a type to say what it holds."""
+    kind = type(column)
+    if _is(kind, "pyarrow", "Array", "ChunkedArray"):
+        return not len(column) and str(column.type) == "null"
+    if _is(kind, "polars", "Series"):
+        return not len(column) and str(column.dtype) in ("Null", "Object")
+    if _is(kind, "pandas", "Series", "Index") and not is_table(kind):
+        return not len(column) and str(column.dtype) in ("null[pyarrow]", "object")
+    return False
+
+
 def _is(kind: type, library: str, *classes: str) -> bool:
     """Imports nothing, since no value comes from a library that is not loaded."""
     module = sys.modules.get(library)
@@ -105,7 +117,7 @@ def _pandas(column: ExtensionArray) -> Column:
     import pandas as pd
 
     if isinstance(column, pd.Categorical):
-        return _decode(_pandas(column.categories.array), column.codes)
+        return _pandas_categories(column.categories.array, column.codes)
     if isinstance(column, pd.arrays.ArrowExtensionArray):
         return _arrow(column.__arrow_array__())
     if isinstance(column, pd.arrays.IntegerArray | pd.arrays.BooleanArray):
@@ -121,6 +133,13 @@ def _pandas(column: ExtensionArray) -> Column:
     return np.asarray(column)
 
 
+def _pandas_categories(categories: ExtensionArray, codes: np.ndarray) -> Column:
+    if len(codes) < len(categories):  # A slice keeps those of the whole column.
+        categories = categories.take(np.maximum(codes, 0))
+        codes = np.where(codes < 0, -1, np.arange(len(codes)))
+    return _decode(_pandas(categories), codes)
+
+
 def _polars(column: pl.Series) -> Column:
     import polars as pl
 
@@ -131,7 +150,7 @@ def _polars(column: pl.Series) -> Column:
         lengths = (lists.list if size is None else lists.arr).len()
         flat = _polars(lists.filter(lengths > 0).explode())  # [] explodes to a null.
         return Lists.of(flat, lengths.to_numpy(), column.is_null().to_numpy(), size)
-    if dtype.is_decimal() or str(dtype) in ("Int128", "UInt128"):
+    if dtype.is_decimal() or type(dtype).__name__ in ("Int128", "UInt128"):
         # NumPy has no such type, and Python's numbers are slow.
         narrow = column.cast(pl.Int64, strict=False)
         fits = narrow.cast(dtype, strict=False).equals(column)
@@ -185,12 +204,21 @@ def _arrow_dictionary(chunks: list[pa.Array], dtype: pa.DataType) -> Column:
         indices = chunks[0].indices.cast(pa.int64())
         codes = indices.fill_null(-1) if indices.null_count else indices
         return _decode(_arrow(chunks[0].dictionary), np.asarray(codes))
-    dictionaries = [chunk.dictionary for chunk in chunks]
-    if dtype in (pa.string_view(), pa.binary_view()):  # Arrow cannot index views.
-        dtype = pa.large_binary()
-        dictionaries = [dictionary.cast(dtype) for dictionary in dictionaries]
-    taken = [d.take(c.indices) for d, c in zip(dictionaries, chunks, strict=True)]
+    if dtype in (pa.string_view(), pa.binary_view()):
+        taken = list(map(_arrow_views, chunks))
+        return _arrow(pa.chunked_array(taken, pa.large_binary()))
+    taken = [chunk.dictionary.take(chunk.indices) for chunk in chunks]
     return _arrow(pa.chunked_array(taken, dtype))
+
+
+def _arrow_views(chunk: pa.Array) -> pa.Array:
+    """Decodes a dictionary of views, which Arrow cannot index."""
+    import pyarrow as pa
+
+    # Arrow casts an entry some hundred times faster than Python reads one.
+    if len(chunk.dictionary) > 256 * len(chunk):
+        return pa.array(chunk.to_pylist(), pa.large_binary())
+    return chunk.dictionary.cast(pa.large_binary()).take(chunk.indices)
 
 
 def _arrow_runs(chunks: list[pa.Array], dtype: pa.DataType) -> Column:

@@ -21,8 +21,11 @@ def hash_ids(
     """Maps strings or 64-bit integers to rows, the same in every process and release.
 
     A value has one row however it is held: `7`, `7.0`, `"7"` and `b"7"` agree, as do a
-    signed and an unsigned integer of the same 64 bits. Call it before data reaches JAX,
-    which cuts integers to 32 bits.
+    signed and an unsigned integer of the same 64 bits, and a UUID and its 16 bytes.
+    Call it before data reaches JAX, which cuts integers to 32 bits.
+
+    In a bag, -1 and `"-1"` are padding. Bags are the lists of a column of lists, ragged
+    lists, and any with a `length`. In a matrix of ids, -1 is a value like any other.
 
     Args:
         values: A value, or a list, array, column or table of any shape, from NumPy,
@@ -46,7 +49,7 @@ def hash_ids(
         >>> rows = jpd.hash_ids(["JFK", None, "JFK"], 1000, field="origin", missing=-1)
         >>> bool(rows[0] == rows[2]), int(rows[1])
         (True, -1)
-        >>> (jpd.hash_ids([["a", "b"], ["c"]], 1000, length=3) >= 0).tolist()
+        >>> (jpd.hash_ids([["a", "b"], ["c", -1]], 1000, length=3) >= 0).tolist()
         [[True, True, False], [True, False, False]]
     """
     num_rows = _checks.num_rows(num_rows)

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from jaxopt_pd._ids import text, words
 
 PADDING = np.uint32(2**32 - 1)  # in both words
-_ALL_ONES = np.uint64(2**64 - 1)
 
 
 def pack_ids(
@@ -43,9 +42,9 @@ def pack_ids(
         [[7, 0], [5, 1], [4294967295, 4294967295]]
     """
     salt = text.salt(field)
-    held, is_padding = words.to_words(values, _ALL_ONES, length, truncate)
+    held, is_padding = words.to_words(values, words.MINUS_ONE, length, truncate)
     if is_padding is not None:
-        held[is_padding] = _ALL_ONES
+        held[is_padding] = words.MINUS_ONE
     flat = held.ravel()
     if field:
         flat = _keep_padding(text.mix(flat) ^ salt, salt)
@@ -81,8 +80,8 @@ def unpack_ids(packed: ArrayLike, *, field: str = "") -> np.ndarray:
 
 def _keep_padding(mixed: np.ndarray, salt: np.ndarray) -> np.ndarray:
     """Swaps all ones with the word that mixing makes of it."""
-    other = text.mix(np.array([_ALL_ONES])) ^ salt
-    is_swapped = (mixed == other) | (mixed == _ALL_ONES)
+    other = text.mix(np.array([words.MINUS_ONE])) ^ salt
+    is_swapped = (mixed == other) | (mixed == words.MINUS_ONE)
     return np.where(is_swapped, ~(mixed ^ other), mixed)
 
 

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import decimal
 import itertools
+import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from jaxopt_pd._ids import columns, refusals, text
 from jaxopt_pd._ids.padding import PAD, Ragged, Stacker
 
 MISSING = np.uint64(0x6D69_7373_696E_6721)
+MINUS_ONE = np.uint64(2**64 - 1)
 # Values are read this many at a time, so that the work stays in the cache.
 CHUNK = 2**14
 _WORD = 2**64
@@ -33,7 +35,8 @@ def to_words(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """A uint64 array of the shape of `values`, with the word `null` for each null.
 
-    It also tells which words only pad a list, if any may.
+    It also tells which words are padding, if the values are bags. They are bags if they
+    have a `length`, are ragged, or are in a column whose lists could be.
     """
     if not isinstance(truncate, bool) or (truncate and length is None):
         raise ValueError(
@@ -42,17 +45,24 @@ def to_words(
         )
     if length is None:
         with contextlib.suppress(Ragged):
-            return _Reader(Stacker(null, pads=False)).objects([values])[0, ...], None
+            reader = _Reader(Stacker(null, pads=False))
+            words = reader.objects([values])[0, ...]
+            return words, words == MINUS_ONE if reader.has_bags else None
     else:
         length = _checks.integer("length", length, 1)
+        if columns.is_empty_and_untyped(values):  # It has no bags, and is not one.
+            values = np.empty((0, length))
     stacker = Stacker(null, True, length, truncate)
     words = stacker.finish(_Reader(stacker).objects([values])[0, ...])
-    return words, words == PAD
+    return words, (words == PAD) | (words == MINUS_ONE)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Reader:
+    """`has_bags` tells whether it has met a column of lists of no fixed size."""
+
     stacker: Stacker
+    has_bags: bool = False
 
     @property
     def null(self) -> np.uint64:
@@ -86,6 +96,8 @@ class _Reader:
             return self.array(np.fromiter(items, float, len(items)))
         if issubclass(kind, np.generic):
             return self.array(np.array(items))
+        if issubclass(kind, uuid.UUID):
+            return text.to_words([item.bytes for item in items])
         if issubclass(kind, decimal.Decimal):
             return self.objects(list(map(_from_decimal, items)))
         if issubclass(kind, list | tuple):
@@ -123,6 +135,7 @@ class _Reader:
         return words.reshape(len(lists), lengths[0], *words.shape[1:])
 
     def column(self, lists: columns.Lists) -> np.ndarray:
+        self.has_bags |= lists.size is None
         words = self.objects([lists.values])[0]
         return self.stacker.lists(words, lists.starts, lists.lengths, lists.size)
 
@@ -151,7 +164,9 @@ class _Reader:
         if values.dtype.kind in "US":
             return text.to_words(values.tolist())
         if values.dtype.kind in "OT":
-            return self.objects(values.tolist())
+            words = self.objects(values.tolist())
+            self.has_bags |= words.ndim > 1
+            return words
         if values.dtype.kind not in "mM":
             # JAX's tests also know bfloat16, int4 and the like.
             if jnp.issubdtype(values.dtype, jnp.floating):

@@ -1,5 +1,7 @@
 """The stored formats of docs/compatibility.md, in Python's own integers."""
 
+import re
+
 
 def mix(x):
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
@@ -12,6 +14,19 @@ def text_word(data):
     for start in range(0, len(data), 8):
         word = mix(word ^ int.from_bytes(data[start : start + 8], "little"))
     return word
+
+
+def word(value):
+    if value is None:
+        return int.from_bytes(b"missing!")
+    if re.fullmatch("0|-?[1-9][0-9]{0,19}", str(value)):
+        return int(value) % 2**64
+    return text_word(value.encode("utf-8", "surrogatepass"))
+
+
+def row(value, num_rows, field):
+    """The stored format, as docs/compatibility.md gives it. It must never change."""
+    return mix(mix(word(value)) ^ word("field " + field)) % num_rows
 
 
 def mix32(x):

@@ -1,8 +1,9 @@
 import array
 import datetime
-import re
 import subprocess
 import sys
+import tracemalloc
+import uuid
 from decimal import Decimal
 from fractions import Fraction
 
@@ -18,23 +19,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_pd as jpd
-from tests.ids.formats import mix, text_word
+from tests.ids.formats import row, text_word
 
 ROWS = 2**31 - 2
 WORD = 2**64
-
-
-def word(value):
-    if value is None:
-        return int.from_bytes(b"missing!")
-    if re.fullmatch("0|-?[1-9][0-9]{0,19}", str(value)):
-        return int(value) % WORD
-    return text_word(value.encode("utf-8", "surrogatepass"))
-
-
-def row(value, num_rows, field):
-    """The stored format, as docs/compatibility.md gives it. It must never change."""
-    return mix(mix(word(value)) ^ word("field " + field)) % num_rows
 
 
 VALUES = st.one_of(
@@ -291,6 +279,55 @@ def test_polars_columns(held, dtype, values):
         [column, pa.nulls(len(column))],
         [values, np.full_like(values, None, object).tolist()],
     )
+
+
+def test_a_uuid_has_the_id_of_its_bytes_whoever_holds_it():
+    values = [uuid.UUID("123e4567-e89b-12d3-a456-426614174000"), None]
+    column = pa.array([values[0].bytes, None], pa.uuid())
+    expected = [text_word(values[0].bytes), WORD - 1]
+    for held in (
+        values,
+        np.array(values),
+        pd.Series(values),
+        pd.Categorical(values),
+        pl.Series(values),
+        column,
+        list(column),
+        column.to_pandas(),
+        pd.Series(pd.arrays.ArrowExtensionArray(column)),
+        pl.from_arrow(column),
+    ):
+        assert jpd.unpack_ids(jpd.pack_ids(held)).tolist() == expected
+        assert jpd.hash_ids(held, ROWS)[0] == jpd.hash_ids(values[0].bytes, ROWS)
+
+
+POOL = pa.proxy_memory_pool(pa.default_memory_pool())  # It must outlive its buffers.
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda names: pd.Series(names, dtype="category"),
+        lambda names: pd.MultiIndex.from_arrays([names]),
+        lambda names: pl.Series(names, dtype=pl.Enum(names[1:])),
+        lambda names: pa.array(names).dictionary_encode(),
+        lambda names: pa.array(names, pa.string_view()).dictionary_encode(),
+    ],
+)
+def test_a_slice_does_not_read_the_categories_of_its_whole_column(hold):
+    names = [None, *(f"user_{i}" for i in range(50_000))]
+    held = hold(names)[:3]
+    assert jpd.hash_ids(held, ROWS).ravel().tolist() == expect(names[:3])
+    default = pa.default_memory_pool()
+    pa.set_memory_pool(POOL)
+    tracemalloc.start()
+    try:
+        jpd.hash_ids(held, ROWS)
+        peak = tracemalloc.get_traced_memory()[1] + POOL.max_memory()
+    finally:
+        tracemalloc.stop()
+        pa.set_memory_pool(default)
+    assert peak < len(names)
 
 
 def test_a_polars_extension_is_its_storage():

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxopt_pd as jpd
+from tests.ids.formats import row
 
 ROWS = 10**6
 # Hypothesis finds the two words that the format sets aside in the source.
@@ -47,7 +48,8 @@ HOLDERS = {
 def one_by_one(read, bags, length):
     """Each value alone, and padding after them."""
     padding = -1 if read is hashed else jpd.pack_ids(None).tolist()
-    rows = [[read(x).tolist() for x in (bag or [])[:length]] for bag in bags]
+    alone = lambda x: padding if x == -1 else read(x).tolist()
+    rows = [list(map(alone, (bag or [])[:length])) for bag in bags]
     return [row + [padding] * (length - len(row)) for row in rows]
 
 
@@ -111,6 +113,50 @@ def test_one_bag_an_array_and_a_long_list_that_is_ragged_at_its_end():
     bags = [None] * many + [[1]] * many + [[1, 2]]
     expected = one_by_one(hashed, [None, [1], [1, 2]], 2)
     assert hashed(bags)[::many].tolist() == expected
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("kind", [int, str])
+def test_minus_one_in_a_bag_is_padding(holder, kind):
+    hold = lambda *bags: HOLDERS[holder]([list(map(kind, bag)) for bag in bags])
+    one = row(1, ROWS, "f")
+    assert hashed(hold([1, -1]), length=3).tolist() == [[one, -1, -1]]
+    assert hashed(hold([-1, 1], [1]), missing=7).tolist() == [[-1, one], [one, -1]]
+    if holder not in ("lists", "arrays", "scalars"):  # A column need not be ragged.
+        assert hashed(hold([1, -1])).tolist() == [[one, -1]]
+        assert hashed(hold([1, -1], [1, 1])).tolist() == [[one, -1], [one, one]]
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        [[1, -1]],
+        np.array([[1, -1]]),
+        np.array([[1, "-1"]], object),
+        pd.DataFrame({"a": [1], "b": ["-1"]}),
+        pa.array([[1, -1]], pa.list_(pa.int64(), 2)),
+        pl.Series([[1, -1]], dtype=pl.Array(pl.Int64, 2)),
+    ],
+)
+def test_minus_one_in_a_matrix_is_a_value_unless_it_has_a_length(matrix):
+    assert hashed(matrix).tolist() == [[row(1, ROWS, "f"), row(-1, ROWS, "f")]]
+    assert hashed(matrix, length=2).tolist() == [[row(1, ROWS, "f"), -1]]
+
+
+@pytest.mark.parametrize("hold", [pd.Series, pl.Series, pa.array])
+def test_an_empty_column_has_no_bags(hold):
+    for column in (hold([[1, 2], [3]])[:0], hold([])):
+        assert hashed(column, length=3).shape == (0, 3)
+        assert packed(column, length=3).shape == (0, 3, 2)
+        assert hashed(column).shape == (0,)
+    assert hashed(hold([1, 2])[:0], length=3).tolist() == [-1, -1, -1]  # an empty bag
+    assert hashed([hold([]), hold([1])], length=3).shape == (2, 3)
+
+
+def test_an_empty_table_keeps_its_columns():
+    frame = pd.DataFrame({"a": [], "b": []}, dtype=object)
+    for table in (frame, pd.MultiIndex.from_frame(frame)):
+        assert hashed(table, length=3).shape == (0, 2, 3)
 
 
 def test_padding_is_not_a_missing_value():

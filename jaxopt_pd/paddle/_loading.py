@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +23,14 @@ from jaxopt_pd._rules.adam import AdamState
 from jaxopt_pd._rules.ftrl import FtrlState
 from jaxopt_pd._rules.sgd import SgdState
 from jaxopt_pd.paddle import _parts
+from jaxopt_pd.paddle._shards import Shards
 
 _SLOT, _UNSEEN, _DELTA_SCORE, _SHOW, _CLICK, _WEIGHT = range(6)
+_DOUBLE_SHORT = 7  # The numbers in a line of CtrDoubleAccessor that has no vector.
 # The state of each rule, in the order of the file. Adam's two powers follow.
 _FIELDS = {SgdState: (), AdagradState: ("g2sum",), AdamState: ("mu", "nu")}
 _NUMBERS_AT_ONCE = 2**18
+_ACCESSORS = "Only tables of CtrCommonAccessor and SparseAccessor can be loaded."
 Betas = float | tuple[float, float]
 
 
@@ -40,6 +42,9 @@ def load_table(
     num_rows: int | None = None,
     b1: Betas = 0.9,
     b2: Betas = 0.999,
+    num_shards: int | None = None,
+    shards: Iterable[int] | None = None,
+    accessor: Literal["ctr"] | None = None,
 ) -> tuple[FeatureTable, optax.OptState, Vocabulary]:
     """Reads a table that Paddle's `MemorySparseTable` saved, in any mode.
 
@@ -51,22 +56,33 @@ def load_table(
         folder: Holds the plain or gzipped parts of one table, at any depth.
         tx: A `ctr_optimizer` with the table's rules, or a chain that holds one.
         dim: The width of the vectors, Paddle's `embedx_dim`.
-        num_rows: Rows of the result. By default there is one for each id, and none
-            free.
+        num_rows: Rows of the result. By default there is one for each id, and the last,
+            which belongs to none.
         b1: The `b1` of the Adam rules, or a pair for the weight's and the embedding's.
             A row's count of steps is recovered from the stored powers. For Paddle's
             next step, the rules of `tx` must have the same.
         b2: Likewise.
+        num_shards: Paddle's `shard_num`. By default the names of the parts give it, and
+            the keys must bear it out.
+        shards: The numbers of the shards to load. By default all must be there.
+        accessor: `"ctr"` says that `CtrCommonAccessor` or `SparseAccessor` wrote the
+            table. By default the lines must show it.
 
     Returns:
         `(params, state, vocabulary)`. Rows are in the order of the files, and the ids
         are those of `pack_ids` without a field.
 
     Raises:
-        ValueError: Naming the file and the line, if one is cut or malformed, repeats a
-            key, or does not fit `tx` and `dim`.
+        ValueError: If a part is missing, or the layout is in doubt. Also, naming the
+            file and the line, if one is cut or malformed, repeats a key, or does not
+            fit `tx` and `dim`.
     """
-    dim, files = _checks.integer("dim", dim, 1), _parts.find(folder)
+    dim = _checks.integer("dim", dim, 1)
+    if accessor not in (None, "ctr"):
+        raise ValueError(
+            f'accessor must be "ctr" or None, got {accessor!r}. {_ACCESSORS}'
+        )
+    parts = Shards.find(folder, num_shards, shards)
     try:
         blank = jax.eval_shape(lambda: tx.init(FeatureTable.zeros(1, dim)))
     except ValueError as error:
@@ -82,27 +98,29 @@ def load_table(
     expected = (
         f"That is 6, {scalar.stop - scalar.start} of the weight's state, dim={dim}, and"
         f" {vector.stop - vector.start} of the embedding's state. Give the table's dim"
-        " and rules, or copy the file again."
+        f" and rules, or copy the file again. {_ACCESSORS}"
     )
     if num_rows is None:
-        num_rows = max(sum(1 for _ in _parts.texts(files)), 1)
+        num_rows = max(_count_ids(parts), 1) + 1
 
     params = FeatureTable.zeros(num_rows, dim)
     result = params, tx.init(params), Vocabulary.empty(num_rows)
     length = min(-(-_NUMBERS_AT_ONCE // vector.stop), num_rows)
-    lines, start, unchecked = _parts.texts(files), 0, []
-    while texts := list(itertools.islice(lines, length)):
-        if start + len(texts) > num_rows:
-            total = start + len(texts) + sum(1 for _ in lines)
+    unchecked, is_in_doubt = [], accessor is None and scalar.stop == _DOUBLE_SHORT
+    for block in _parts.blocks(parts.files, length):
+        if block.start + len(block.texts) >= num_rows:
+            total = _count_ids(parts)
             raise ValueError(
-                f"num_rows must be at least the table's {total} ids, got {num_rows}."
+                f"num_rows must be at least {total + 1}, for the table's {total} ids"
+                f" and a last row that belongs to none, got {num_rows}."
             )
-        block = _parts.Lines(files, start, texts)
         parsed = _parts.parse(block, scalar.stop, vector.stop, expected)
+        parts.check(block, parsed.keys)
+        is_in_doubt = is_in_doubt and _fits_double_accessor(parsed.numbers)
         rows = _rows(block, parsed, scalar, vector)
         keys = np.pad(
             pack_ids(parsed.keys),
-            ((0, length - len(texts)), (0, 0)),
+            ((0, length - len(block.texts)), (0, 0)),
             constant_values=2**32 - 1,
         )
         result, given = _store(
@@ -111,11 +129,17 @@ def load_table(
         if unchecked:  # The device stores one block while the next is parsed.
             _check_keys(*unchecked.pop())
         unchecked.append((block, given))
-        start += len(texts)
-    if unchecked:
-        _check_keys(*unchecked.pop())
+    if not unchecked:
+        _checks.warn(f"The parts in {folder} are empty, so no id was loaded.")
     else:
-        _checks.warn(f"The parts in {files[0].parent} are empty, so no id was loaded.")
+        _check_keys(*unchecked.pop())
+        parts.check_whole()
+        if is_in_doubt:
+            raise ValueError(
+                f"accessor must be given, got None: all lines in {folder} could also be"
+                " CtrDoubleAccessor's, whose fields are in another order."
+                f' {_ACCESSORS} Pass accessor="ctr" if one of them wrote this.'
+            )
     params, state, vocabulary = result
     return (
         params,
@@ -125,6 +149,21 @@ def load_table(
             last_seen=jnp.zeros_like(vocabulary.last_seen),
         ),
     )
+
+
+def _count_ids(parts: Shards) -> int:
+    return sum(1 for _ in _parts.texts(parts.files))
+
+
+def _is_whole(x: np.ndarray) -> np.ndarray:
+    return (x == np.rint(x)) & (abs(x) < 2**31)
+
+
+def _fits_double_accessor(numbers: np.ndarray) -> bool:
+    """Whether `CtrDoubleAccessor` could have written all of these lines."""
+    unseen, _, show, click, _, g2sum, slot, vector_g2sum = numbers.T[:8]
+    is_negative = (unseen < 0) | (g2sum < 0) | (vector_g2sum < 0)
+    return bool((_is_whole(slot) & (click <= show) & ~is_negative).all())
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2, keep_unused=True)
@@ -198,6 +237,14 @@ class _Rule:
         for name, shape in self.shapes.items():
             stop = at + math.prod(shape)
             fields[name], at = numbers[:, at:stop].reshape(-1, *shape), stop
+            if name != "mu":  # The others sum squares. Paddle lets those become NaN.
+                squares = fields[name].reshape(len(numbers), -1)
+                _require(
+                    block,
+                    ~(squares < 0),
+                    squares,
+                    f"the {self.part}'s sums of squares to be 0 or more",
+                )
         if isinstance(self.blank, AdamState):
             powers = np.where(is_stored[:, None], numbers[:, at : at + 2], self.betas)
             fields["row_count"] = self._steps(block, powers)
@@ -237,30 +284,36 @@ class _Rows(NamedTuple):
     embedding_state: dict[str, Any]
 
 
+def _require(
+    block: _parts.Lines, fits: np.ndarray, numbers: np.ndarray, expected: str
+) -> None:
+    """Refuses the first line of which not all `numbers` fit."""
+    if not fits.all():
+        at = fits.all(axis=1).argmin()
+        raise block.error(
+            at,
+            f"expected {expected}, got {numbers[at].tolist()}. Give the table's dim and"
+            f" rules, or copy the file again. {_ACCESSORS}",
+        )
+
+
 def _rows(
     block: _parts.Lines, parsed: _parts.Block, scalar: _Rule, vector: _Rule
 ) -> _Rows:
     numbers = parsed.numbers
-    whole = numbers[:, [_SLOT, _UNSEEN]]
-    fits = ((whole == np.rint(whole)) & (abs(whole) < 2**31)).all(axis=1)
-    if not fits.all():
-        raise block.error(
-            fits.argmin(),
-            "expected a whole slot and a whole number of unseen days after the key, got"
-            f" {whole[fits.argmin()].tolist()}. Only tables of CtrCommonAccessor and"
-            " SparseAccessor can be loaded.",
-        )
-    if (is_negative := (numbers[:, [_SHOW, _CLICK]] < 0).any(axis=1)).any():
-        raise block.error(
-            is_negative.argmax(),
-            "expected shows and clicks of 0 or more, got"
-            f" {numbers[is_negative.argmax(), [_SHOW, _CLICK]].tolist()}. Copy the file"
-            " again.",
-        )
+    whole, seen = numbers[:, [_SLOT, _UNSEEN]], numbers[:, [_SHOW, _CLICK]]
+    _require(
+        block,
+        _is_whole(whole) & (whole[:, 1:] >= 0),
+        whole,
+        "a whole slot and a whole number of unseen days after the key",
+    )
+    is_count = np.isfinite(seen) & (seen >= 0)
+    _require(block, is_count, seen, "shows and clicks that are finite, and 0 or more")
     slot, unseen = whole.astype(np.int32).T
     return _Rows(
         FeatureTable(numbers[:, _WEIGHT], numbers[:, scalar.stop : vector.start]),
-        np.pad(numbers[:, [_SHOW, _CLICK]], ((0, 0), (0, 2))),
+        np.pad(seen, ((0, 0), (0, 2))),
         slot,
         parsed.is_long.astype(np.int32),
         unseen,
@@ -322,6 +375,5 @@ def _check_keys(block: _parts.Lines, given: jax.Array) -> None:
         first,
         f"expected a key other than {key}, which is padding. Delete the line."
         if rows[first] < 0
-        else f"expected each key once, got {key} again. Keep the parts of one save"
-        " alone in the folder, either plain or gzipped.",
+        else f"expected each key once, got {key} again. Copy the file again.",
     )

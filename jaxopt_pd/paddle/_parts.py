@@ -4,18 +4,14 @@ import codecs
 import gzip
 import io
 import itertools
-import os
 import pathlib
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxopt_pd import _checks
-
-_NAME = re.compile(r"part-\d+-(\d+)(\.gz)?")
 # Older NumPy would round a key such as 1.2e+19.
 _ODD_KEY = re.compile(rb"\n\s*+[0-9]*+\S")
 
@@ -27,9 +23,10 @@ def _error(file: pathlib.Path, number: int, problem: str) -> ValueError:
 class Lines(NamedTuple):
     """Some of the lines of `files` that are not blank, from the one at `start`."""
 
-    files: Sequence[pathlib.Path]
+    files: Iterable[pathlib.Path]
     start: int
     texts: list[bytes]
+    shards: np.ndarray  # of each line's file
 
     def error(self, index: int | np.integer, problem: str) -> ValueError:
         """It reads the files again, so that loading need not number their lines."""
@@ -42,35 +39,6 @@ class Lines(NamedTuple):
         return _error(
             *next(itertools.islice(places, self.start + index, None)), problem
         )
-
-
-def find(folder: str | os.PathLike[str]) -> list[pathlib.Path]:
-    """The parts of the one table under `folder`."""
-    folder = pathlib.Path(folder)
-    walk = os.walk(folder, followlinks=True)
-    files = (pathlib.Path(parent, name) for parent, _, names in walk for name in names)
-    shards = {
-        file: int(name[1])
-        for file in sorted(files)
-        if (name := _NAME.fullmatch(file.name))
-    }
-    if not shards:
-        raise FileNotFoundError(
-            f"folder must hold files named like part-000-00000, got {str(folder)!r},"
-            " which has none. Pass the folder that Paddle saved to."
-        )
-    if len(tables := sorted({str(file.parent) for file in shards})) > 1:
-        raise ValueError(
-            f"folder must hold one save of one table, got parts in {tables}. Pass one"
-            " of those."
-        )
-    numbers = sorted({-1, *shards.values()})
-    if gaps := [a + 1 for a, b in itertools.pairwise(numbers) if b > a + 1]:
-        _checks.warn(
-            f"{tables[0]} has no part for shard {gaps[0]}, so its ids are not loaded."
-            " Copy the parts of all servers into it."
-        )
-    return list(shards)
 
 
 def _runs(file: pathlib.Path) -> Iterator[list[bytes]]:
@@ -97,10 +65,25 @@ def _runs(file: pathlib.Path) -> Iterator[list[bytes]]:
         raise _error(file, count + 1, problem) from error
 
 
-def texts(files: Sequence[pathlib.Path]) -> Iterator[bytes]:
+def texts(files: Iterable[pathlib.Path]) -> Iterator[bytes]:
     """The lines that are not blank."""
     runs = itertools.chain.from_iterable(map(_runs, files))
     return filter(bytes.strip, itertools.chain.from_iterable(runs))
+
+
+def blocks(files: Mapping[pathlib.Path, int], length: int) -> Iterator[Lines]:
+    """The lines of some files, given with their shards, `length` at a time."""
+    start, block, shards = 0, [], np.empty(length, np.uint64)
+    for file, shard in files.items():
+        rest = texts([file])
+        while more := list(itertools.islice(rest, length - len(block))):
+            shards[len(block) : len(block) + len(more)] = shard
+            block += more
+            if len(block) == length:
+                yield Lines(files, start, block, shards.copy())
+                start, block = start + length, []
+    if block:
+        yield Lines(files, start, block, shards[: len(block)])
 
 
 class Block(NamedTuple):

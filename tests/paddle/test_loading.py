@@ -49,11 +49,12 @@ def test_a_checkpoint_loads_as_in_paddle(name):
     values, rows = stored_rows(r, loaded)
     assert_close(values, np.delete(r["out_reloaded_value"], 2, axis=1), 2e-6)
     lengths = r["out_reloaded_length"]
-    assert sorted(rows[lengths > 0]) == list(range(len(loaded[0].weight)))
+    assert sorted(rows[lengths > 0]) == list(range(len(loaded[0].weight) - 1))
     assert (rows[lengths == 0] == -1).all()
     has_vector = jpd.feature_stats(loaded[1]).has_embedding[rows] & (rows >= 0)
     np.testing.assert_array_equal(has_vector, lengths == lengths.max())
-    assert not loaded[2].idle.any()
+    assert loaded[2].idle.tolist() == [0] * sum(lengths > 0) + [-1]
+    assert not loaded[0].weight[-1] and not loaded[0].embedding[-1].any()
 
 
 @pytest.mark.parametrize("name", recordings("table_*"))
@@ -118,10 +119,9 @@ def from_bytes(folder, data, tx=TX, name="part-000-00000", **options):
 
 def test_line_ends_blank_lines_and_other_files_do_not_matter(tmp_path):
     expected = from_bytes(tmp_path, GOOD)
-    assert jpd.unpack_ids(expected[2].ids).tolist() == [5, 2**64 - 3]
+    assert jpd.unpack_ids(expected[2].ids).tolist() == [5, 2**64 - 3, 2**64 - 1]
     for name in ("_SUCCESS", ".part-000-00000.crc"):
         (tmp_path / name).write_text("no numbers")
-    (tmp_path / "part-000-00001").touch()
     for data in (
         GOOD.replace(b"\n", b"\r\n\r\n"),
         b"\xef\xbb\xbf\n" + GOOD.replace(b" ", b" \t") + b"  ",
@@ -141,6 +141,12 @@ def test_line_ends_blank_lines_and_other_files_do_not_matter(tmp_path):
         (b"18446744073709551615 1 0 0 9 1 0.5 2\n", "padding"),
         (b"5 1 0 0 9 1 0.5 2\n", "each key once, got 5"),
         (b"7 0.3 0 0 9 1 0.5 2\n", "a whole slot"),
+        (b"7 1 -1 0 9 1 0.5 2\n", "a whole number of unseen days"),
+        (b"7 1 0 0 -2 1 0.5 2\n", r"shows and clicks .*\[-2.0, 1.0\]"),
+        (b"7 1 0 0 nan 1 0.5 2\n", r"shows and clicks .*\[nan, 1.0\]"),
+        (b"7 1 0 0 9 1e39 0.5 2\n", r"shows and clicks .*\[9.0, inf\]"),
+        (b"7 1 0 0 9 1 0.5 -2\n", "weight's sums of squares"),
+        (b"7 1 0 0 9 1 0.5 2 1 1 -3\n", "embedding's sums of squares"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
@@ -157,8 +163,10 @@ def test_other_refusals(tmp_path):
         ValueError, match=r"line 2: expected .* 11 with a vector.*dim=3"
     ):
         from_bytes(tmp_path, GOOD, dim=3)
-    with pytest.raises(ValueError, match="at least the table's 2 ids, got 1"):
-        from_bytes(tmp_path, GOOD, num_rows=1)
+    with pytest.raises(ValueError, match=r"at least 3, for the table's 2 ids.*got 2"):
+        from_bytes(tmp_path, GOOD, num_rows=2)
+    with pytest.raises(ValueError, match=r"accessor must be .*'double'"):
+        from_bytes(tmp_path, GOOD, accessor="double")
     with pytest.raises(ValueError, match="must be a ctr_optimizer"):
         from_bytes(tmp_path, GOOD, jpd.sparse_adam())
     with pytest.raises(ValueError, match=r"weight optimizer .*FtrlState"):
@@ -167,13 +175,105 @@ def test_other_refusals(tmp_path):
         jpd.paddle.load_table(REFERENCE / "table_ctr_adagrad", TX, dim=8)
     with pytest.raises(ValueError, match=r"00001.gz, line \d: expected more gzip"):
         from_bytes(tmp_path, gzip.compress(GOOD)[:-12], name="part-000-00001.gz")
+    with pytest.raises(ValueError, match=r"one part for each shard.*00000.gz"):
+        from_bytes(tmp_path, gzip.compress(GOOD), name="part-000-00000.gz")
 
 
-def test_a_missing_shard_warns(tmp_path):
-    shutil.copytree(REFERENCE / "table_ctr_adagrad/event22_save0/000", tmp_path / "0")
-    (tmp_path / "0/part-000-00001").unlink()
-    with pytest.warns(UserWarning, match="no part for shard 1"):
-        jpd.paddle.load_table(tmp_path, TX, dim=8)
+@pytest.fixture
+def saved(tmp_path):
+    """A copy of a recorded save, which has three parts."""
+    for file in (REFERENCE / "table_ctr_adagrad/event22_save0/000").iterdir():
+        shutil.copyfile(file, tmp_path / file.name)
+    return tmp_path
+
+
+def ids_of(loaded):
+    return sorted(jpd.unpack_ids(loaded[2].ids)[:-1].tolist())
+
+
+@pytest.mark.parametrize(
+    ("lost", "options", "message"),
+    [
+        ([0], {}, "no part for shard 0"),
+        ([1], {}, "no part for shard 1"),
+        ([2], {}, "line 1: expected a key of shard 0 of 2, got 489.*last parts"),
+        ([1, 2], {}, "ends at shard 0, and its keys fit a table of 3 shards"),
+        ([2], {"num_shards": 3}, "no part for shard 2"),
+        ([2], {"shards": [0, 2]}, "no part for shard 2"),
+        ([], {"num_shards": 2}, "num_shards must be above shard 2, got 2"),
+        ([], {"num_shards": 4, "shards": [0]}, "shard 0 of 4, got 489.*shard_num"),
+        ([], {"shards": []}, r"shards must list one shard or more, got \[\]"),
+    ],
+)
+def test_a_missing_part_is_an_error(saved, lost, options, message):
+    for shard in lost:
+        (saved / f"part-000-{shard:05}").unlink()
+    with pytest.raises(ValueError, match=message):
+        jpd.paddle.load_table(saved, TX, dim=8, num_rows=13, **options)
+
+
+@pytest.mark.parametrize("name", ["part-000-00002._COPYING_", ".part-000-00002.Ab3x"])
+def test_an_unfinished_copy_is_named(saved, name):
+    (saved / "part-000-00002").rename(saved / name)
+    with pytest.raises(ValueError, match=f"no part for shard 2, only {name}"):
+        jpd.paddle.load_table(saved, TX, dim=8)
+
+
+@pytest.mark.parametrize("num_shards", [None, 3])
+def test_some_shards_load_on_purpose(saved, num_shards):
+    (saved / "part-000-00000").unlink()
+    options = {"dim": 8, "shards": [1], "num_shards": num_shards}
+    loaded = jpd.paddle.load_table(saved, TX, **options)
+    assert ids_of(loaded) == [43, 808, 11601656963222945101]
+
+
+def save(folder, keys, num_shards):
+    for shard in range(num_shards):
+        lines = [f"{k} 1 0 0 9 1 0.5 2\n" for k in keys if k % num_shards == shard]
+        (folder / f"part-{shard // 2:03}-{shard:05}").write_text("".join(lines))
+
+
+def test_the_keys_show_that_a_server_or_the_lines_of_a_part_are_lost(tmp_path):
+    keys = np.random.default_rng(0).integers(2**64, size=500, dtype=np.uint64).tolist()
+    load = lambda: jpd.paddle.load_table(tmp_path, TX, dim=2, num_rows=501)
+    save(tmp_path, keys, 4)
+    assert ids_of(load()) == sorted(keys)
+    (tmp_path / "part-001-00002").write_text("")
+    with pytest.raises(ValueError, match="part-001-00002 is empty"):
+        load()
+    for file in tmp_path.glob("part-001-*"):
+        file.unlink()
+    with pytest.raises(ValueError, match="its keys fit a table of 4 shards"):
+        load()
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_keys_with_a_pattern_load_with_num_shards(tmp_path, step):
+    keys = list(range(0, 500 * step, step))
+    save(tmp_path, keys, 2)
+    with pytest.raises(ValueError, match="If the table is whole, pass num_shards=2"):
+        jpd.paddle.load_table(tmp_path, TX, dim=2)
+    assert ids_of(jpd.paddle.load_table(tmp_path, TX, dim=2, num_shards=2)) == keys
+
+
+def test_a_small_table_may_have_empty_parts(tmp_path):
+    save(tmp_path, [5, 8], 4)
+    assert ids_of(jpd.paddle.load_table(tmp_path, TX, dim=2)) == [5, 8]
+
+
+# Unseen days, delta score, show, click, weight, g2sum and slot; then g2sum and vector.
+DOUBLE = b"5 0 0 9 1 0.5 2.5 101\n7 1 3 20 4 0.25 1.5 101 0.5 0.1 0.2\n"
+
+
+def test_the_layout_is_never_guessed(tmp_path):
+    with pytest.raises(ValueError, match=r'CtrDoubleAccessor.*Pass accessor="ctr"'):
+        from_bytes(tmp_path, DOUBLE)
+    with pytest.raises(ValueError, match=r"line 2: .*Only tables of CtrCommonAccessor"):
+        from_bytes(tmp_path, DOUBLE.replace(b"0.25", b"-0.25"), accessor="ctr")
+    stated = from_bytes(tmp_path, DOUBLE, accessor="ctr")
+    assert stated[0].weight.tolist() == [2.5, 1.5, 0]
+    shown = from_bytes(tmp_path, DOUBLE.replace(b"1.5 101", b"1.5 10.1"))
+    assert_identical(shown[0], stated[0])
 
 
 def test_a_table_without_rows_warns(tmp_path):
@@ -200,16 +300,19 @@ def test_adams_steps_come_from_its_powers(tmp_path):
 @pytest.mark.runs_long
 def test_it_streams(tmp_path, monkeypatch):
     monkeypatch.setattr(_loading, "_NUMBERS_AT_ONCE", 5000)
-    keys = np.arange(50_001, dtype=np.uint64) * 2**48 + 1
-    data = "".join(f"{k} 1 0 0 9 1 {i} 2 1 1 3\n" for i, k in enumerate(keys)).encode()
-    from_bytes(tmp_path, data)  # compiles
+    keys = np.arange(50_001, dtype=np.uint64) * (2**48 + 3)
+    lines = [f"{k} 1 0 0 9 1 {i} 2 1 1 3\n".encode() for i, k in enumerate(keys)]
+    for shard in range(3):
+        (tmp_path / f"part-000-{shard:05}").write_bytes(b"".join(lines[shard::3]))
+    jpd.paddle.load_table(tmp_path, TX, dim=2)  # compiles
     tracemalloc.start()
     table, _, vocab = jpd.paddle.load_table(tmp_path, TX, dim=2)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < len(data) / 2
-    assert_identical(table.weight, np.arange(len(keys), dtype=np.float32))
-    assert_identical(jpd.unpack_ids(vocab.ids), keys)
+    assert peak < sum(map(len, lines)) / 2
+    order = np.argsort(keys % 3, kind="stable")
+    assert_identical(table.weight[:-1], order.astype(np.float32))
+    assert_identical(jpd.unpack_ids(vocab.ids)[:-1], keys[order])
 
 
 def test_parts_are_never_passed_over(tmp_path):
@@ -223,7 +326,7 @@ def test_parts_are_never_passed_over(tmp_path):
         from_bytes(tmp_path, b"", name="part-000-00000.gz")
 
 
-def test_a_chain_starts_from_the_loaded_weights_and_a_partition_is_refused(tmp_path):
+def test_a_chain_starts_from_the_loaded_weights_and_a_partition_is_refused():
     folder, ctr = REFERENCE / "table_ctr_adagrad/event22_save0", jpd.ctr_optimizer(KEY)
     tx = optax.chain(ctr, jpd.average_weights(0.9))
     table, state, _ = jpd.paddle.load_table(folder, tx, dim=8)
@@ -231,10 +334,3 @@ def test_a_chain_starts_from_the_loaded_weights_and_a_partition_is_refused(tmp_p
     assert_identical(state[0], jpd.paddle.load_table(folder, ctr, dim=8)[1])
     with pytest.raises(ValueError, match="must take a FeatureTable alone"):
         jpd.paddle.load_table(folder, optax.partition({0: ctr}, {"table": 0}), dim=8)
-    with pytest.raises(ValueError, match=r"line 1: expected shows .* \[-2.0, 1.0\]"):
-        jpd.paddle.load_table(write(tmp_path, b"7 1 0 0 -2 1 0.5 0.5\n"), ctr, dim=8)
-
-
-def write(folder, data):
-    (folder / "part-000-00000").write_bytes(data)
-    return folder

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -13,8 +14,9 @@ import pytest
 from jax import P
 
 import jaxopt_pd as jpd
-from jaxopt_pd._kernels.compiled import calls, choice, loading
+from jaxopt_pd._kernels.compiled import calls
 from tests.helpers import apply, assert_close, compile_for_a_cpu, temp_bytes
+from tests.kernels.headers import change_the_header
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(4000, 16)).astype(np.float32)
@@ -105,16 +107,16 @@ def test_float64_is_not_narrowed():
 def test_what_a_loop_leaves_blank_reaches_no_result(rest, monkeypatch):
     rule = lambda rate: optax.apply_if_finite(optax.chain(jpd.sparse_adam(), rest), 1)
     function = lambda table, ids: step(table, ids, rule=rule)
-    expected, call, names = in_plain_jax(function, TABLE, IDS), calls._call, []
+    expected, call = in_plain_jax(function, TABLE, IDS), calls._call
 
-    def with_nan(name, *arguments, **options):
+    def with_nan(name, *arguments, **options):  # Fresh memory is nearly always zeros.
         results = call(name, *arguments, **options)
-        names.append(name)
         return [x + jnp.nan for x in results] if name == "blank" else results
 
     monkeypatch.setattr(calls, "_call", with_nan)
-    assert_close(jax.jit(function)(TABLE, IDS), expected, 1e-4)
-    assert "blank" in names
+    lowered = jax.jit(function).lower(TABLE, IDS)
+    assert "@jaxopt_pd_blank" in lowered.as_text()
+    assert_close(lowered.compile()(TABLE, IDS), expected, 1e-4)
 
 
 def test_a_table_that_stays_in_the_cache_is_left_to_xla():
@@ -152,17 +154,6 @@ def test_the_lookup_inside_a_gradient_is_still_a_lookup():
     assert_close(actual.to_dense(), -counts * np.sin(2 * TABLE), 1e-4)
 
 
-def test_a_numba_that_fails_gives_a_warning_and_the_plain_path(monkeypatch):
-    def fail(name):
-        raise ImportError("Numba needs an older NumPy")
-
-    function = lambda table, ids: jpd.lookup(table, ids, combiner="sum")
-    monkeypatch.setattr(loading, "register", fail)
-    monkeypatch.setattr(choice, "number_of", choice.number_of.__wrapped__)
-    with pytest.warns(UserWarning, match="older NumPy.*JAXOPT_PD_KERNELS=0"):
-        assert not has_kernels(function, TABLE, IDS)
-
-
 def test_another_word_for_off_is_refused(monkeypatch):
     monkeypatch.setenv("JAXOPT_PD_KERNELS", "false")
     with pytest.raises(ValueError, match=r"JAXOPT_PD_KERNELS must be 0.*'false'"):
@@ -172,25 +163,60 @@ def test_another_word_for_off_is_refused(monkeypatch):
 PROGRAM = """
 import sys, jax, jax.numpy as jnp, jaxopt_pd as jpd
 assert "numba" not in sys.modules
+{setup}
 pool = jax.jit(lambda t: jpd.lookup(t, jnp.ones((4096, 9), int), combiner="sum"))
-assert pool(jnp.ones((2, 16))).min() == 9
-from jaxopt_pd._kernels.compiled import frames, loading, rows
-print(sum(loading._compiled(f).cache_hits for f in (frames.handle, rows.pool)))
-[pool(jnp.ones((2, 16))) for _ in range(50)]  # These still run as Python ends.
+table = jnp.ones((2, 16))
+assert pool(table).min() == 9
+print("@jaxopt_pd_pool" in pool.lower(table).as_text())
+[pool(table) for _ in range(50)]  # These still run as Python ends.
 """
 
 
-def test_a_second_process_compiles_only_what_is_damaged(tmp_path):
-    places = {"NUMBA_CACHE_DIR": "numba", "JAX_COMPILATION_CACHE_DIR": "jax"}
-    env = {name: str(tmp_path / folder) for name, folder in places.items()}
-    env = os.environ | env | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    run = lambda: subprocess.check_output(
-        [sys.executable, "-Werror::UserWarning", "-c", PROGRAM],
+def in_a_new_process(setup="", **env):
+    """Whether the kernel ran, and what was written to stderr."""
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM.format(setup=setup)],
         cwd=pathlib.Path(jpd.__file__).parents[1],
-        env=env,
+        env=os.environ | {name: str(value) for name, value in env.items()},
+        capture_output=True,
+        text=True,
     )
-    assert int(run()) == 0
-    (code,) = tmp_path.glob("numba/*/rows.pool*.nbc")
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip() == "True", done.stderr
+
+
+def test_a_numba_that_fails_gives_a_warning_and_the_plain_path(tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('needs an older NumPy')")
+    has_run, said = in_a_new_process(PYTHONPATH=tmp_path)
+    assert not has_run
+    assert re.search(r"UserWarning.*older NumPy.*JAXOPT_PD_KERNELS=0", said)
+
+
+def test_another_interface_gives_a_warning_and_the_plain_path(tmp_path):
+    change_the_header(
+        tmp_path, "#define XLA_FFI_API_MAJOR 0", "#define XLA_FFI_API_MAJOR 1"
+    )
+    has_run, said = in_a_new_process(f"jax.ffi.include_dir = lambda: {str(tmp_path)!r}")
+    assert not has_run
+    assert re.search(r"UserWarning.*has 1 for API_MAJOR.*JAXOPT_PD_KERNELS=0", said)
+
+
+def test_a_second_process_compiles_only_what_is_damaged(tmp_path):
+    def run():
+        """When the code of each function was last written."""
+        has_run, said = in_a_new_process(
+            NUMBA_CACHE_DIR=tmp_path / "numba",
+            JAX_COMPILATION_CACHE_DIR=tmp_path / "jax",
+            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0,
+        )
+        assert has_run and "UserWarning" not in said
+        return {x: x.stat().st_mtime_ns for x in tmp_path.glob("numba/*/*.nbc")}
+
+    first = run()
+    (code,) = (file for file in first if "pool" in file.name)
     code.write_bytes(code.read_bytes()[:4096] + bytes(4096) + code.read_bytes()[8192:])
-    assert [int(run()), int(run())] == [1, 2]
+    damaged, second = code.read_bytes(), run()
+    assert code.read_bytes() != damaged
+    assert [file for file in second if second[file] != first[file]] == [code]
+    assert run() == second
     assert list(tmp_path.glob("jax/*lambda*"))

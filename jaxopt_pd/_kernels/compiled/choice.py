@@ -11,6 +11,7 @@ import jax
 from jax.interpreters import mlir
 
 from jaxopt_pd import _borrowed, _checks
+from jaxopt_pd._kernels.compiled import interface
 
 Result = TypeVar("Result")
 
@@ -46,9 +47,19 @@ def _are_on() -> bool:
 
 
 @functools.cache
+def _fit_xla() -> bool:
+    if misfit := interface.misfit():
+        _checks.warn(
+            f"The CPU kernels are off, and plain JAX runs in their place: {misfit}."
+            " Upgrade jaxopt_pd for this jaxlib, or set JAXOPT_PD_KERNELS=0."
+        )
+    return misfit is None
+
+
+@functools.cache
 def number_of(name: str) -> int | None:
-    """Registers a kernel with XLA. None if Numba is not there, or fails."""
-    if importlib.util.find_spec("numba") is None:
+    """Registers a kernel with XLA. None if Numba is not there, or it cannot run."""
+    if importlib.util.find_spec("numba") is None or not _fit_xla():
         return None
     try:
         return importlib.import_module(f"{__package__}.loading").register(name)

@@ -1,4 +1,4 @@
-"""XLA's foreign function interface, as `xla/ffi/api/c_api.h` lays it out.
+"""The kernels' side of XLA's foreign function interface, which `interface` lays out.
 
 XLA calls `handle` with a *frame*, which holds the arrays. `handle` splits the work into
 pieces, and it and XLA's own threads each claim the next piece until none is left. It
@@ -8,20 +8,39 @@ never waits for a thread to start, so kernels cannot hold each other up.
 from typing import NamedTuple
 
 from jaxopt_pd._kernels.compiled import machine
+from jaxopt_pd._kernels.compiled.interface import CONSTANTS, INT32S, SIZES, WORDS
 from jaxopt_pd._kernels.compiled.machine import inlined, int32s, words
 
 # The name of an array with the address of `help_with`, and then that of each kernel.
 TABLE = "jaxopt_pd_kernels"
 _table = machine.symbol(TABLE)
 
-# The places of fields, in words: of a frame, of XLA's functions, and of a buffer.
-_EXTENSION, _API, _CONTEXT = 1, 2, 3
-_NUM_OPERANDS, _OPERANDS, _RESULTS, _ATTRIBUTES = 7, 9, 14, 20
-_VERSION, _NEW_ERROR, _FREE_ERROR, _SCHEDULE, _NUM_THREADS = 4, 6, 8, 17, 18
-_DATA, _RANK, _SHAPE = 3, 4, 5
-# The latest version of the interface, 0.5, against which these were checked.
-_MINOR_VERSION = 5
-_ASKS_FOR_METADATA, _OUT_OF_MEMORY = 1, 8
+# Numba takes these as constants, which it cannot do with the entries of a dict.
+_API, _CONTEXT = WORDS["CallFrame.api"], WORDS["CallFrame.ctx"]
+_NUM_OPERANDS, _OPERANDS = WORDS["CallFrame.args.size"], WORDS["CallFrame.args.args"]
+_RESULTS, _ATTRIBUTES = WORDS["CallFrame.rets.rets"], WORDS["CallFrame.attrs.attrs"]
+_DATA, _RANK, _SHAPE = WORDS["Buffer.data"], WORDS["Buffer.rank"], WORDS["Buffer.dims"]
+_SETTINGS = WORDS["Array.data"]
+# Each of XLA's functions is its place, and the size of its arguments.
+_NEW_ERROR = WORDS["Api.Error_Create"], SIZES["Error_Create_Args"]
+_FREE_ERROR = WORDS["Api.Error_Destroy"], SIZES["Error_Destroy_Args"]
+_SCHEDULE = WORDS["Api.ThreadPool_Schedule"], SIZES["ThreadPool_Schedule_Args"]
+_NUM_THREADS = WORDS["Api.ThreadPool_NumThreads"], SIZES["ThreadPool_NumThreads_Args"]
+_OUT_OF_MEMORY = CONSTANTS["Error_Code_RESOURCE_EXHAUSTED"]
+# At registration, XLA asks for metadata: the handler's version and traits.
+_EXTENSION = WORDS["CallFrame.extension_start"]
+_EXTENSION_TYPE = INT32S["Metadata_Extension.extension_base.type"]
+_ASKS_FOR_METADATA = CONSTANTS["Extension_Metadata"]
+_METADATA = WORDS["Metadata_Extension.metadata"]
+_VERSION_SIZE = WORDS["Metadata.api_version.struct_size"]
+_VERSION_EXTENSION = WORDS["Metadata.api_version.extension_start"]
+_MAJOR = INT32S["Metadata.api_version.major_version"]
+_MINOR = INT32S["Metadata.api_version.minor_version"]
+_TRAITS, _THEIR_MINOR = (
+    INT32S["Metadata.traits"],
+    INT32S["Api.api_version.minor_version"],
+)
+_VERSION_BYTES, _OUR_MAJOR = SIZES["Api_Version"], CONSTANTS["API_MAJOR"]
 # The words of a job. The last thread to let go of it frees it.
 _KERNEL, _FRAME, _PIECES, _CLAIMED, _DONE, _FAILED, _HOLDERS = range(7)
 _MOST_THREADS = 32
@@ -64,7 +83,7 @@ def num_operands(frame: int) -> int:
 def setting(frame: int, index: int) -> int:
     """The kernel's own start at 0. Before them are the three that `handle` reads."""
     array = words(words(frame)[_ATTRIBUTES])[0]
-    return words(words(array)[2])[index + 3]
+    return words(words(array)[_SETTINGS])[index + 3]
 
 
 @inlined
@@ -73,20 +92,20 @@ def share(length: int, piece: int, pieces: int) -> tuple[int, int]:
 
 
 @inlined
-def _ask(frame: int, function: int, size: int, a: int, b: int, c: int) -> int:
-    """Calls XLA with a structure of `size` bytes. Gives an error, or 0."""
-    address = _arguments()
+def _ask(frame: int, function: tuple[int, int], a: int, b: int, c: int) -> int:
+    """Calls XLA with up to three arguments. Gives an error, or 0."""
+    (place, size), address = function, _arguments()
     fields = words(address)
     fields[0], fields[1], fields[2], fields[3], fields[4] = size, 0, a, b, c
-    return machine.call(words(words(frame)[_API])[function], address)
+    return machine.call(words(words(frame)[_API])[place], address)
 
 
 @inlined
-def _ask_the_pool(frame: int, function: int, size: int, a: int, b: int) -> bool:
+def _ask_the_pool(frame: int, function: tuple[int, int], a: int, b: int) -> bool:
     """Whether it succeeded. XLA may run without a pool of threads."""
-    error = _ask(frame, function, size, words(frame)[_CONTEXT], a, b)
+    error = _ask(frame, function, words(frame)[_CONTEXT], a, b)
     if error:
-        _ask(frame, _FREE_ERROR, 24, error, 0, 0)
+        _ask(frame, _FREE_ERROR, error, 0, 0)
     return not error
 
 
@@ -119,7 +138,7 @@ def help_with(job: int) -> int:
 def _run(frame: int) -> bool:
     kernel, pieces = words(_table())[setting(frame, -3)], setting(frame, -2)
     answer, threads = _arguments(), 1
-    if pieces > 1 and _ask_the_pool(frame, _NUM_THREADS, 32, answer, 0):
+    if pieces > 1 and _ask_the_pool(frame, _NUM_THREADS, answer, 0):
         threads = min(words(answer)[0], pieces, _MOST_THREADS)
     job = machine.allocate(64) if threads > 1 else 0
     if not job:
@@ -129,7 +148,7 @@ def _run(frame: int) -> bool:
     fields[_KERNEL], fields[_FRAME] = kernel, frame
     fields[_PIECES], fields[_HOLDERS] = pieces, threads
     for _ in range(threads - 1):
-        if not _ask_the_pool(frame, _SCHEDULE, 40, words(_table())[0], job):
+        if not _ask_the_pool(frame, _SCHEDULE, words(_table())[0], job):
             _let_go(job)
     _work(job)
     while machine.atomic_load(job + 8 * _DONE) < pieces:
@@ -142,13 +161,14 @@ def _run(frame: int) -> bool:
 def handle(frame: int) -> int:
     """Runs the kernel that the frame names. Gives an error of XLA's, or 0."""
     extension = words(frame)[_EXTENSION]
-    if extension and int32s(extension)[2] == _ASKS_FOR_METADATA:
-        theirs = int32s(words(frame)[_API] + 8 * _VERSION)
-        metadata = words(extension)[3]
-        words(metadata)[1], words(metadata)[2] = 24, 0
-        ours = int32s(metadata + 24)
-        ours[0], ours[1], ours[2] = 0, min(theirs[1], _MINOR_VERSION), 0
+    if extension and int32s(extension)[_EXTENSION_TYPE] == _ASKS_FOR_METADATA:
+        metadata = words(extension)[_METADATA]
+        wide, narrow = words(metadata), int32s(metadata)
+        wide[_VERSION_SIZE], wide[_VERSION_EXTENSION] = _VERSION_BYTES, 0
+        narrow[_MAJOR], narrow[_TRAITS] = _OUR_MAJOR, 0
+        # The layout has been checked against the header of this very version.
+        narrow[_MINOR] = int32s(words(frame)[_API])[_THEIR_MINOR]
         return 0
     if _run(frame):
         return 0
-    return _ask(frame, _NEW_ERROR, 28, _message(), _OUT_OF_MEMORY, 0)
+    return _ask(frame, _NEW_ERROR, _message(), _OUT_OF_MEMORY, 0)

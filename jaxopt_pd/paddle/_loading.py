@@ -49,8 +49,8 @@ def load_table(
     """Reads a table that Paddle's `MemorySparseTable` saved, in any mode.
 
     It loads ids, weights, vectors, slots, counts, ages and the rules' state. The files
-    do not name their rules, so `tx` must. They hold no global step, so a schedule
-    starts at 0. Memory is that of the result.
+    name neither their rules nor the rules' settings, so `tx` must. They hold no global
+    step, so a schedule starts at 0. Memory is that of the result.
 
     Args:
         folder: Holds the plain or gzipped parts of one table, at any depth.
@@ -58,9 +58,8 @@ def load_table(
         dim: The width of the vectors, Paddle's `embedx_dim`.
         num_rows: Rows of the result. By default there is one for each id, and the last,
             which belongs to none.
-        b1: The `b1` of the Adam rules, or a pair for the weight's and the embedding's.
-            A row's count of steps is recovered from the stored powers. For Paddle's
-            next step, the rules of `tx` must have the same.
+        b1: The `b1` of the table's Adam rules, or a pair for the weight's and the
+            embedding's. A row's count of steps is recovered from its stored powers.
         b2: Likewise.
         num_shards: Paddle's `shard_num`. By default the names of the parts give it, and
             the keys must bear it out.
@@ -266,8 +265,8 @@ class _Rule:
                 fits.argmin(),
                 f"expected the {self.part}'s Adam to hold like powers of"
                 f" b1={self.betas[0]} and b2={self.betas[1]}, got"
-                f" {powers[fits.argmin()].round(6).tolist()}. Give load_table the"
-                " table's b1 and b2.",
+                f" {powers[fits.argmin()].round(6).tolist()}. Give the rule in tx, and"
+                " load_table too, the table's b1 and b2.",
             )
         return exponents.astype(np.int32) - 1
 

@@ -37,9 +37,8 @@ def vocabulary(rows: int, min_count: int = 1, only_find: bool = False) -> Runner
     known, batches = w.raw_ids(rows)
     assign = jax.jit(lambda vocab, packed: vocab.assign(packed), donate_argnums=0)
     find = jax.jit(lambda vocab, packed: vocab.find(packed))
-    vocab, packed = jpd.Vocabulary.empty(rows, min_count=min_count), jpd.pack_ids(known)
-    for _ in range(min_count):
-        _, vocab = assign(vocab, packed)
+    vocab = jpd.Vocabulary.empty(rows + 1, min_count=min_count)
+    _, vocab = assign(vocab, jpd.pack_ids(known.repeat(min_count)))
     counts = np.array(vocab.sketch)
 
     def step(packed: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from jaxopt_pd._types import Integers
 
@@ -151,8 +152,30 @@ def ids(values: Integers, name: str = "ids") -> jax.Array:
     return jnp.asarray(values.astype(np.int32))
 
 
+def is_for_the_host(value: object) -> bool:
+    """Whether `value` is met outside `jit`, and all of it can be read here."""
+    if is_traced(value) or is_tracing():
+        return False
+    return not isinstance(value, jax.Array) or value.is_fully_addressable
+
+
+def padded(array: ArrayLike, length: int, fill: ArrayLike) -> np.ndarray:
+    """Appends rows on the host, since JAX would compile that for each length."""
+    array = np.asarray(array)
+    more = np.full((length - len(array), *array.shape[1:]), fill, array.dtype)
+    return np.concatenate([array, more])
+
+
+def round_length(length: int) -> int:
+    """One of a few lengths, so that calls outside `jit` share their programs."""
+    return max(1024, 1 << (length - 1).bit_length())
+
+
 def rows(value: Integers, num_rows: int) -> jax.Array:
-    """Returns a choice of rows as flat int32 indices, or as a boolean for each row."""
+    """Returns a choice of rows as flat int32 indices, or as a boolean for each row.
+
+    Outside `jit`, indices are padded with -1 to one of a few lengths.
+    """
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if array.dtype == np.uint32 and array.ndim > 1 and array.shape[-1] == 2:
         raise TypeError(
@@ -160,6 +183,11 @@ def rows(value: Integers, num_rows: int) -> jax.Array:
             " Pass vocabulary.find(packed)."
         )
     if array.dtype != bool:
+        if is_for_the_host(array) and (array.dtype.kind in "iu" or not array.size):
+            array, length = np.asarray(array).ravel(), round_length(array.size)
+            fits_int32("rows", array)
+            length = min(length, num_rows) if array.size <= num_rows else length
+            array = padded(array.astype(np.int32), length, -1)
         return ids(array, "rows").ravel()
     if array.shape != (num_rows,):
         raise ValueError(

@@ -129,16 +129,25 @@ def add_batch(
     return ledger, Admitted(jnp.where(earned, ids, -1), tags.evictions)
 
 
+def is_shown(ledger: Ledger) -> jax.Array:
+    """For each row, whether it was counted since the last shrink."""
+    return _arrays.any_in_row(ledger.counts) & (Tags.unpack(ledger.tags).unseen == 0)
+
+
 def age(
     ledger: Ledger,
     has_weight: jax.Array,
     is_broken: jax.Array,
+    is_free: jax.Array | None,
     coefficients: jax.Array,
     decay: ArrayLike,
     threshold: ArrayLike,
     max_unseen: ArrayLike,
 ) -> tuple[Ledger, jax.Array]:
-    """Decays every row. Returns the new ledger, and which rows it evicted."""
+    """Decays every row. Returns the new ledger, and which rows it evicted.
+
+    `is_free` says which rows have no id, if a vocabulary gives them out.
+    """
     tags, is_counted = Tags.unpack(ledger.tags), _arrays.any_in_row(ledger.counts)
     is_present = is_counted | has_weight | (tags.has_embedding != 0)
     spared_for = tags.has_embedding - _PRETRAINED
@@ -147,7 +156,14 @@ def age(
     is_judged = ~is_spared & (is_counted | ~is_present)
     counts = ledger.counts * jnp.asarray(decay, jnp.float32)
     evicted = is_judged & (score(counts, coefficients) < threshold)
-    evicted |= (tags.unseen >= max_unseen) | is_broken
+    evicted |= tags.unseen >= max_unseen
+    if is_free is not None:
+        # No id holds on to an empty row, and no free row keeps what it was taught. But
+        # the last is taught by all the ids that have none.
+        is_last = _arrays.positions(len(is_free)) == len(is_free) - 1
+        evicted |= ~is_present | (is_free & is_counted)
+        evicted &= ~(is_free & is_last)
+    evicted |= is_broken
     present, kept = is_present.astype(jnp.int32), (~evicted).astype(jnp.int32)
     earned = jnp.minimum(tags.has_embedding, 1)
     tags = Tags(

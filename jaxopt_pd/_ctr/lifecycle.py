@@ -1,31 +1,30 @@
 """Evicting stale rows."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, Protocol, Self, TypeVar, overload, runtime_checkable
+from typing import Any, NamedTuple, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._ctr import counts
+from jaxopt_pd._ctr.optimizer import CtrState
 from jaxopt_pd._ctr.stats import ctr_states, is_ledger, with_ledgers
 from jaxopt_pd._ctr.table import is_table
-from jaxopt_pd._optim import layout, matching
-
-
-@runtime_checkable
-class _Vocabulary(Protocol):
-    @property
-    def ids(self) -> jax.Array: ...
-
-    def remove(self, rows: jax.Array) -> Self: ...
-
+from jaxopt_pd._optim import layout, matching, vocabularies
 
 _Vocabularies = TypeVar("_Vocabularies")
+
+
+class _Verdict(NamedTuple):
+    """What a shrink found in one table."""
+
+    is_evicted: jax.Array
+    is_shown: jax.Array  # since the shrink before
+    steps: jax.Array
 
 
 @overload
@@ -78,8 +77,10 @@ def shrink(
         max_unseen: So is a row that was not shown during the last so many calls.
         vocabulary: The `Vocabulary` that gives the table its rows, to free those that
             are evicted. For several tables, a tree of them like params; or one that all
-            share, which frees a row that all have evicted. If other tables use its
-            rows too, call `reset_rows` on them, for the rows that were freed.
+            share, which frees a row that all have evicted. An id that `assign` has
+            given out for a step still to come keeps its emptied row until a later
+            call. The last row, which ids without one share, is not evicted. If other
+            tables use the rows too, call `reset_rows` on those that were freed.
 
     Returns:
         The new `(params, state)`, or with a vocabulary `(params, state, vocabulary)`.
@@ -90,35 +91,48 @@ def shrink(
     ctr_states(state)
     settings = decay, delete_threshold, max_unseen
     own = matching.checked(state, jax.eval_shape(tx.init, params))
-    params, own, evicted = _shrink(tx.init, params, own, settings)
+    named = jax.tree.leaves_with_path(params, is_leaf=is_table)
+    tables = {path: len(table.weight) for path, table in named if is_table(table)}
+    uses, tree = vocabularies.uses(vocabulary, tables, "FeatureTable")
+    is_free = {}
+    for use in uses:
+        if (lengths := {tables[x] for x in use.tables}) != {len(use.vocabulary.ids)}:
+            raise ValueError(
+                f"vocabulary{keystr(use.path)} has {len(use.vocabulary.ids)} rows, and"
+                f" its tables {sorted(lengths)}. Grow them to the same number."
+            )
+        is_free |= dict.fromkeys(use.tables, use.vocabulary.idle < 0)
+    paths = [path for path, _ in named]
+    free = [is_free.get(path) for path in paths]
+    params, own, verdicts = _shrink(tx.init, params, own, free, settings)
     state = matching.recast(own, state)
     if vocabulary is None:
         return params, state
-    paths = [path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_table)]
-    by_table = {p: x for p, x in zip(paths, evicted, strict=True) if x is not None}
-    return params, state, _freed(vocabulary, by_table)
+    by_table = dict(zip(paths, verdicts, strict=True))
+    freed = [_freed(use, [by_table[path] for path in use.tables]) for use in uses]
+    return params, state, tree.unflatten(freed)
 
 
-def _freed(vocabularies: object, evicted: Mapping[KeyPath, jax.Array]) -> object:
-    def free(path: KeyPath, vocabulary: object) -> object:
-        name = matching.name_of(path)
-        masks = [x for at, x in evicted.items() if matching.is_under(name, at)]
-        if not masks or not isinstance(vocabulary, _Vocabulary):
-            raise ValueError(
-                "vocabulary must be a Vocabulary, or a tree like params with one for"
-                f" each FeatureTable, got {type(vocabulary).__name__} at"
-                f" vocabulary{keystr(path)}."
-            )
-        if (lengths := set(map(len, masks))) != {len(vocabulary.ids)}:
-            raise ValueError(
-                f"vocabulary{keystr(path)} has {len(vocabulary.ids)} rows, and its"
-                f" tables {sorted(lengths)}. Grow them to the same number."
-            )
-        return vocabulary.remove(functools.reduce(jnp.logical_and, masks))
-
-    return jax.tree.map_with_path(
-        free, vocabularies, is_leaf=lambda node: isinstance(node, _Vocabulary)
+def _freed(use: vocabularies.Use, verdicts: list[_Verdict | None]) -> object:
+    if not (known := [verdict for verdict in verdicts if verdict is not None]):
+        raise ValueError(
+            f"vocabulary{keystr(use.path)} must belong to a table of ctr_optimizer, got"
+            " one that another optimizer trains. Use remove and reset_rows there."
+        )
+    is_evicted, is_shown, steps = zip(*known, strict=True)
+    return use.vocabulary._after_shrink(
+        functools.reduce(jnp.logical_and, is_evicted),
+        functools.reduce(jnp.logical_or, is_shown),
+        functools.reduce(jnp.minimum, steps),
     )
+
+
+def _steps(ctr: CtrState) -> jax.Array:
+    """The steps that its rules have counted, or 0 if they count none."""
+    rules = layout.named_tuples((ctr.weight, ctr.embedding))
+    found = [getattr(rule, "count", None) for rule in rules]
+    found = [x for x in found if isinstance(x, jax.Array) and not x.ndim]
+    return functools.reduce(jnp.maximum, found, jnp.int32(0))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -126,8 +140,9 @@ def _shrink(
     init: optax.TransformInitFn,
     params: optax.Params,
     state: optax.OptState,
+    is_free: list[jax.Array | None],
     settings: tuple[ArrayLike, ArrayLike, ArrayLike],
-) -> tuple[optax.Params, optax.OptState, list[jax.Array | None]]:
+) -> tuple[optax.Params, optax.OptState, list[_Verdict | None]]:
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
     leaves, state_tree = jax.tree.flatten(state)
     followed = layout.tables_of_state(init, tree, [table for _, table in named], state)
@@ -143,7 +158,8 @@ def _shrink(
             # A running minimum, say, starts at infinity.
             broken[named[i][0]].append(~jnp.isfinite(leaf) & (leaf != fresh))
 
-    ledgers, evicted, by_path = {}, {}, dict(named)
+    ledgers, evicted, verdicts, by_path = {}, {}, {}, dict(named)
+    free = dict(zip(by_path, is_free, strict=True))
     for ctr in ctr_states(state):
         for path, ledger in jax.tree.leaves_with_path(ctr.ledgers, is_leaf=is_ledger):
             each = map(_arrays.any_in_row, broken[path])
@@ -152,9 +168,12 @@ def _shrink(
                 ledger,
                 by_path[path].weight != 0,
                 is_broken,
+                free[path],
                 ctr.coefficients,
                 *settings,
             )
+            is_shown = counts.is_shown(ledger)
+            verdicts[path] = _Verdict(evicted[path], is_shown, _steps(ctr))
 
     gone = [evicted.get(path) for path, _ in named]
     tables = [
@@ -172,4 +191,4 @@ def _shrink(
             leaves, jax.tree.leaves(init(params)), followed, strict=True
         )
     )
-    return params, with_ledgers(state, ledgers), gone
+    return params, with_ledgers(state, ledgers), list(map(verdicts.get, by_path))

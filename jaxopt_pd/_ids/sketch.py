@@ -1,18 +1,22 @@
-"""Upper bounds on how often ids have occurred. Its layout is a stored format.
+"""How often ids have occurred of late. Its layout is a stored format.
 
-Each id has three counters, and the least of them is its estimate. An occurrence raises
-a counter only as far as that estimate needs (Estan and Varghese's conservative update).
+Each id has three counters, and the least of them is its estimate (Cormode and
+Muthukrishnan's count-min sketch). A new id looks known only if all three are in use.
+So no more than a fifth are kept in use, and that happens to about 1 id in 125.
 """
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxopt_pd import _kernels
+from jaxopt_pd import _arrays, _kernels
 from jaxopt_pd._ids import buckets
 
 _COUNTERS_PER_ROW = 16
 _LONGEST = 2**30
+# A chunk of ids ages one run of counters, which is ten times as many as it can raise.
+_RUN = 4096
 
 
 def _length(num_rows: int) -> int:
@@ -44,9 +48,27 @@ def estimate(sketch: jax.Array, packed: jax.Array) -> jax.Array:
     return _kernels.take(sketch, _counters(sketch, packed)).min(0).astype(jnp.int32)
 
 
-def add(
-    sketch: jax.Array, packed: jax.Array, counts: jax.Array, limit: jax.Array
-) -> jax.Array:
-    """Repeats of an id carry the same count, which is added once."""
-    new = jnp.minimum(estimate(sketch, packed) + counts, limit).astype(sketch.dtype)
-    return sketch.at[_counters(sketch, packed)].max(jnp.stack([new] * 3))
+def add(sketch: jax.Array, packed: jax.Array, changes: jax.Array) -> jax.Array:
+    """Raises or lowers the counts of a few ids. Counters stop at their limits."""
+    for at in _counters(sketch, packed):
+        totals = jnp.where(at[None] == at[:, None], changes[None], 0)
+        new = _kernels.take(sketch, at).astype(jnp.int32)
+        new += totals.sum(1, dtype=jnp.int32)
+        sketch = _kernels.put(sketch, at, new.clip(0, np.iinfo(sketch.dtype).max))
+    return sketch
+
+
+def age(sketch: jax.Array, call: jax.Array, position: jax.Array) -> jax.Array:
+    """Lowers a run of counters, chosen by a hash, until at most a fifth are in use.
+
+    Nothing is forgotten while there is room, and a sketch that is full recovers.
+    """
+    size = min(_RUN, len(sketch))
+    chosen = buckets.hash_of(jnp.stack([call, position.astype(jnp.uint32)]), 4)
+    start = (chosen & np.uint32(len(sketch) - size)).astype(jnp.int32)
+    run = _arrays.while_loop(
+        lambda run: (run != 0).sum(dtype=jnp.int32) > size // 5,
+        lambda run: jnp.maximum(run, 1) - 1,
+        lax.dynamic_slice_in_dim(sketch, start, size),
+    )
+    return lax.dynamic_update_slice_in_dim(sketch, run, start, 0)

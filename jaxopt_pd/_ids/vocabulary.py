@@ -10,14 +10,16 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks, _kernels
-from jaxopt_pd._ids import buckets, packing, sketch
+from jaxopt_pd import _arrays, _checks, _kernels, _xla
+from jaxopt_pd._ids import buckets, devices, packing, sketch
 from jaxopt_pd._rows import collectives
 from jaxopt_pd._types import Integers
 
 # Ids that need more than a glance go so many at a time, each compared with all others.
 _CHUNK = 128
 _LARGEST = 2**31 - 1
+# So many calls of `assign` may await their steps even across several calls of `shrink`.
+_PREFETCHED = 16
 _Carry = TypeVar("_Carry")
 
 
@@ -28,14 +30,18 @@ class Vocabulary(NamedTuple):
     Methods return a new vocabulary. It takes 46 bytes a row, besides the sketch of
     `min_count`.
 
+    The last row is given to no id. An id without a row gets -1, which Flax's `Embed`
+    and `table[rows]` read as that row, so they train it as the shared "unknown" row.
+    `lookup` reads zeros.
+
     Attributes:
         ids: Each row's packed id, or padding if the row is free.
         size: How many ids it holds.
         refused: Occurrences that found no free row. It stops at `2**31 - 1`.
-        sketch: The counts for `min_count`. Replace it with zeros to count afresh.
+        sketch: The recent counts of ids that have no row, for `min_count`.
 
     Examples:
-        >>> vocab = jpd.Vocabulary.empty(2)
+        >>> vocab = jpd.Vocabulary.empty(3)
         >>> rows, vocab = vocab.assign(jpd.pack_ids([2**40, "JFK", 2**40, 7, None]))
         >>> rows.tolist(), int(vocab.refused)
         ([0, 1, 0, -1, -1], 1)
@@ -47,19 +53,23 @@ class Vocabulary(NamedTuple):
     sketch: jax.Array
     min_count: jax.Array
     calls: jax.Array  # of assign, modulo 2**32
-    last_seen: jax.Array  # for each row, the value of `calls` then
+    last_seen: jax.Array  # for each row, the value of `calls` then; see _after_shrink
     free_rows: jax.Array  # in rising order, from position `size` on
     buckets: jax.Array
 
     @classmethod
     def empty(cls, num_rows: int, *, min_count: int = 1) -> "Vocabulary":
-        """A vocabulary with room for exactly `num_rows` ids.
+        """A vocabulary of `num_rows` rows, with room for `num_rows - 1` ids.
 
         Args:
             num_rows: The rows of the table, at most `2**31 - 2`.
             min_count: An id gets a row in the call in which it has occurred so often,
-                at most 65,535. A sketch counts them, and may admit an id early, but
-                never late. It takes 16 to 32 bytes a row, and twice that from 256 up.
+                at most 65,535, and must do so again once it is removed. A sketch counts
+                the ids that have no row, and admits about 1% of them early. When about
+                `num_rows` of them are waiting, it starts to forget: an id then loses
+                about one count for every `num_rows` occurrences of the others, so one
+                that recurs more often than that is admitted. It takes 16 to 32 bytes a
+                row, and twice that from 256 up.
         """
         num_rows = _checks.num_rows(num_rows)
         min_count = _checks.integer("min_count", min_count, 1, 2**16 - 1)
@@ -83,47 +93,61 @@ class Vocabulary(NamedTuple):
         return jnp.where(packing.is_real(self.ids), since, -1)
 
     def assign(
-        self, packed: ArrayLike, *, axis_name: Hashable | None = None
+        self,
+        packed: ArrayLike,
+        *,
+        axis_name: Hashable | None = None,
+        local_axes: Hashable | None = None,
     ) -> tuple[jax.Array, "Vocabulary"]:
         """The rows of some ids, after giving one to each that is new.
 
-        A new id takes the lowest free row, in order of first occurrence. In a jitted
-        step that donates the vocabulary, it costs the batch.
+        New ids take the lowest free rows, in the order in which they are admitted. In a
+        jitted step that donates the vocabulary, it costs the batch. Devices that split
+        a batch all end with the vocabulary that one would on the whole of it.
 
         Args:
             packed: From `pack_ids`, of any shape.
-            axis_name: The axis of `pmap` or `shard_map` that splits the batch. All
-                devices then end with the vocabulary that one would on the whole batch.
+            axis_name: The axis of devices that splits the batch, or a tuple of them.
+                `shard_map` shows these by itself. Under `pmap` or `check_vma=False`, or
+                where each device is given a vocabulary, an axis that is named neither
+                here nor in `local_axes` is an error.
+            local_axes: An axis, or a tuple of them, along which ids are not exchanged,
+                since those devices hold the same batch, or a vocabulary each.
 
         Returns:
             `(rows, vocabulary)`. The row is -1 for padding, an id not yet admitted, and
-            one that finds no room, so read the table with `lookup`.
+            one that finds no room.
         """
-        return _assign(_checked(self), packing.checked(packed), axis_name)
+        vocab, packed = _checked(self), packing.checked(packed)
+        axes = devices.batch_axes(vocab, packed, axis_name, local_axes)
+        if not _is_for_the_host(vocab, packed):
+            return _assign(vocab, packed, axes)
+        rows, vocab = _assign(vocab, _padded(packed), axes)
+        return _unpadded(rows, packed), vocab
 
     def find(self, packed: ArrayLike) -> jax.Array:
         """The rows of some ids, or -1. It changes nothing, as serving needs."""
-        return _find(_checked(self).buckets, packing.checked(packed))
+        vocab, packed = _checked(self), packing.checked(packed)
+        if not _is_for_the_host(vocab, packed):
+            return _find(vocab.buckets, packed)
+        return _unpadded(_find(vocab.buckets, _padded(packed)), packed)
 
     def remove(self, rows: Integers) -> "Vocabulary":
         """Frees some rows. It costs a pass over all rows.
 
-        Call `reset_rows` on them too, or their next ids inherit what they learned.
+        It sees no table: `reset_rows` gives the same rows a fresh start there.
 
         Args:
             rows: Indices, of which those outside the table are padding, or one boolean
                 for each row.
         """
-        rows = _checks.rows(rows, len(_checked(self).ids))
-        if not _checks.is_traced(rows) and isinstance(rows.sharding, jax.NamedSharding):
-            # Or the vocabulary would come to be split over devices as they are.
-            rows = jax.device_put(rows, rows.sharding.update(spec=jax.P()))
-        return _remove(self, rows)
+        return _remove(self, _whole(_checks.rows(rows, len(_checked(self).ids))))
 
     def grow(self, num_rows: int) -> "Vocabulary":
-        """A vocabulary with room for `num_rows` ids, in which each keeps its row.
+        """A vocabulary of `num_rows` rows, in which each id keeps its row.
 
-        The sketch of `min_count` stays as full as it was, however much it grows.
+        The old last row is then free for an id. `grow_state(..., vocabulary=)` calls
+        this, and also moves what that row has learned to the new last row.
         """
         if _checks.num_rows(num_rows) < len(_checked(self).ids):
             raise ValueError(
@@ -131,6 +155,22 @@ class Vocabulary(NamedTuple):
                 f" {num_rows}. To make room in a vocabulary of this size, remove rows."
             )
         return _grow(self, int(num_rows))
+
+    def _after_shrink(
+        self, is_evicted: jax.Array, is_shown: jax.Array, steps: ArrayLike
+    ) -> "Vocabulary":
+        """Frees the evicted rows, but for those that a coming step may still train.
+
+        A free last row has no use for `last_seen`, so that keeps the time of this call.
+
+        Args:
+            is_evicted: For each row.
+            is_shown: For each row, whether a step has trained it since the last shrink.
+            steps: How many steps the optimizer has taken.
+        """
+        return _after_shrink(
+            _checked(self), *map(_whole, (is_evicted, is_shown)), steps
+        )
 
 
 def _checked(vocab: Vocabulary) -> Vocabulary:
@@ -144,6 +184,31 @@ def _checked(vocab: Vocabulary) -> Vocabulary:
             " take one replica: jax.tree.map(lambda x: x[0], vocab)."
         )
     return vocab
+
+
+def _whole(rows: jax.Array) -> jax.Array:
+    """Or the vocabulary would come to be split over devices as `rows` are."""
+    if not _checks.is_traced(rows) and isinstance(rows.sharding, jax.NamedSharding):
+        return jax.device_put(rows, rows.sharding.update(spec=jax.P()))
+    return rows
+
+
+def _is_for_the_host(vocab: Vocabulary, packed: jax.Array | np.ndarray) -> bool:
+    """A batch that is laid out on a mesh is left there."""
+    if any(map(_checks.is_traced, vocab)) or not _checks.is_for_the_host(packed):
+        return False
+    return isinstance(packed, np.ndarray) or len(packed.devices()) == 1
+
+
+def _padded(packed: jax.Array | np.ndarray) -> np.ndarray:
+    flat = np.asarray(packed).reshape(-1, 2)
+    return _checks.padded(flat, _checks.round_length(len(flat)), packing.PADDING)
+
+
+def _unpadded(rows: jax.Array, packed: jax.Array | np.ndarray) -> jax.Array:
+    return jax.device_put(
+        np.asarray(rows)[: packed.size // 2].reshape(packed.shape[:-1])
+    )
 
 
 def _for_chosen(
@@ -171,21 +236,36 @@ def _shaped_like(packed: jax.Array, rows: jax.Array) -> jax.Array:
     return jax.sharding.reshard(rows, sharding.update(spec=jax.P(*sharding.spec[:-1])))
 
 
-def _search(table: jax.Array, flat: jax.Array) -> jax.Array:
+def _settle(
+    table: jax.Array, flat: jax.Array, rows: jax.Array, is_open: jax.Array
+) -> jax.Array:
+    """`rows`, with those that are open searched for in full."""
+
     def settle(rows: jax.Array, places: jax.Array) -> jax.Array:
-        open_rows = jnp.where(places < 0, -1, buckets.FURTHER).astype(jnp.int32)
-        found = buckets.search_further(table, _kernels.take(flat, places), open_rows)
+        found = _search_chunk(table, _kernels.take(flat, places), places >= 0)
         return _kernels.put(rows, places, found)
 
-    rows = jnp.where(packing.is_real(flat), buckets.glance(table, flat), -1)
-    return _for_chosen(rows == buckets.FURTHER, settle, rows)
+    return _for_chosen(is_open, settle, rows)
+
+
+def _search_chunk(
+    table: jax.Array, packed: jax.Array, is_given: jax.Array
+) -> jax.Array:
+    rows = jnp.where(is_given, buckets.glance(table, packed), -1)
+    return buckets.search_further(table, packed, rows)
+
+
+def _glance(table: jax.Array, flat: jax.Array) -> jax.Array:
+    return jnp.where(packing.is_real(flat), buckets.glance(table, flat), -1)
 
 
 @jax.jit
 def _find(table: jax.Array, packed: jax.Array) -> jax.Array:
     if not packed.size:
         return jnp.zeros(packed.shape[:-1], jnp.int32)
-    return _shaped_like(packed, _search(table, _flat(packed)))
+    flat = _flat(packed)
+    rows = _glance(table, flat)
+    return _shaped_like(packed, _settle(table, flat, rows, rows == buckets.FURTHER))
 
 
 def _are_equal(packed: jax.Array) -> jax.Array:
@@ -193,73 +273,77 @@ def _are_equal(packed: jax.Array) -> jax.Array:
     return (low[None] == low[:, None]) & (high[None] == high[:, None])
 
 
-def _count(vocab: Vocabulary, flat: jax.Array, is_absent: jax.Array) -> Vocabulary:
-    def add(counters: jax.Array, places: jax.Array) -> jax.Array:
-        packed = _kernels.take(flat, places)
-        counts = (_are_equal(packed) & (places >= 0)[None]).sum(1, dtype=jnp.int32)
-        return sketch.add(counters, packed, counts, vocab.min_count)
-
-    return vocab._replace(sketch=_for_chosen(is_absent, add, vocab.sketch))
-
-
 def _admit(
-    vocab: Vocabulary, packed: jax.Array, is_given: jax.Array
+    vocab: Vocabulary, packed: jax.Array, places: jax.Array
 ) -> tuple[jax.Array, Vocabulary]:
     """The rows of a chunk of ids, of which earlier chunks may have admitted some."""
-    rows = jnp.where(is_given, buckets.glance(vocab.buckets, packed), -1)
-    rows = buckets.search_further(vocab.buckets, packed, rows)
-    position = _arrays.positions(len(packed))
-    first = jnp.where(_are_equal(packed), position[None], len(packed)).min(1)
-    is_new = is_given & (rows < 0) & (first == position)
-    rank = _kernels.running_count(is_new) - 1
-    is_new &= rank < len(vocab.ids) - vocab.size
-    new = jnp.where(is_new, _kernels.take(vocab.free_rows, vocab.size + rank), -1)
-    return jnp.maximum(rows, _kernels.take(new, first)), vocab._replace(
+    rows = _search_chunk(vocab.buckets, packed, places >= 0)
+    position, are_equal = _arrays.positions(len(packed)), _are_equal(packed)
+    first = jnp.where(are_equal, position[None], len(packed)).min(1)
+    is_due = is_absent = (places >= 0) & (rows < 0)
+    earlier = sketch.estimate(vocab.sketch, packed)
+    counts = are_equal.sum(1, dtype=jnp.int32)
+    if sketch.is_needed(vocab.sketch):
+        is_due &= earlier + counts >= vocab.min_count
+
+    is_new = is_due & (first == position)
+    rank = vocab.size + _kernels.running_count(is_new) - 1
+    # The free rows are in rising order, so the last row, if it is free, ends them.
+    new = _kernels.take(vocab.free_rows, rank)
+    is_new &= (rank < len(vocab.ids)) & (new != len(vocab.ids) - 1)
+    new = jnp.where(is_new, new, -1)
+    rows = jnp.maximum(rows, _kernels.take(new, first))
+
+    if sketch.is_needed(vocab.sketch):
+        # An id that gets a row takes its counts out, and so will have to earn it again.
+        raised = jnp.clip(vocab.min_count - earlier, 0, counts)
+        changes = jnp.where(is_absent & (first == position), raised, 0)
+        counters = sketch.add(
+            vocab.sketch, packed, jnp.where(is_new, -earlier, changes)
+        )
+        vocab = vocab._replace(sketch=sketch.age(counters, vocab.calls, places[0]))
+    refused = (is_due & (rows < 0)).sum(dtype=jnp.int32)
+    return rows, vocab._replace(
         ids=_kernels.put(vocab.ids, new, packed),
         size=vocab.size + is_new.sum(dtype=jnp.int32),
+        refused=vocab.refused + jnp.minimum(refused, _LARGEST - vocab.refused),
         buckets=buckets.insert(vocab.buckets, packed, new),
     )
 
 
 def _assign_flat(vocab: Vocabulary, flat: jax.Array) -> tuple[jax.Array, Vocabulary]:
-    if sketch.is_needed(vocab.sketch):
-        rows = _search(vocab.buckets, flat)
-        is_due = packing.is_real(flat) & (rows < 0)
-        vocab = _count(vocab, flat, is_due)
-        is_due &= sketch.estimate(vocab.sketch, flat) >= vocab.min_count
-    else:
-        rows = jnp.where(packing.is_real(flat), buckets.glance(vocab.buckets, flat), -1)
-        is_due = packing.is_real(flat) & (rows < 0)
-
     def admit(
         carry: tuple[jax.Array, Vocabulary], places: jax.Array
     ) -> tuple[jax.Array, Vocabulary]:
         packed = _arrays.where_rows(
             places >= 0, _kernels.take(flat, places), packing.PADDING
         )
-        found, vocab = _admit(carry[1], packed, places >= 0)
-        refused = ((places >= 0) & (found < 0)).sum(dtype=jnp.int32)
-        refused = vocab.refused + jnp.minimum(refused, _LARGEST - vocab.refused)
-        return _kernels.put(carry[0], places, found), vocab._replace(refused=refused)
+        found, vocab = _admit(carry[1], packed, places)
+        return _kernels.put(carry[0], places, found), vocab
 
-    rows, vocab = _for_chosen(is_due, admit, (rows, vocab))
+    rows, is_real = _glance(vocab.buckets, flat), packing.is_real(flat)
+    rows, vocab = _for_chosen(is_real & (rows < 0), admit, (rows, vocab))
+    if sketch.is_needed(vocab.sketch):  # A later chunk may have admitted an id.
+        rows = _settle(vocab.buckets, flat, rows, is_real & (rows < 0))
+        # The next call must not write the buckets before that search has read them.
+        vocab = vocab._replace(size=_xla.depend_on((rows < 0).any(), vocab.size))
     now = jnp.broadcast_to(vocab.calls, rows.shape)
     return rows, vocab._replace(last_seen=_kernels.put(vocab.last_seen, rows, now))
 
 
-@functools.partial(jax.jit, static_argnames="axis_name")
+@functools.partial(jax.jit, static_argnames="axes")
 def _assign(
-    vocab: Vocabulary, packed: jax.Array, axis_name: Hashable | None
+    vocab: Vocabulary, packed: jax.Array, axes: tuple[Hashable, ...]
 ) -> tuple[jax.Array, Vocabulary]:
     vocab = vocab._replace(calls=vocab.calls + 1)
     if not packed.size:
         return jnp.zeros(packed.shape[:-1], jnp.int32), vocab
     flat = _flat(packed)
-    if axis_name is None:
+    if not axes:
         rows, vocab = _assign_flat(vocab, flat)
     else:
-        rows, vocab = _assign_flat(vocab, collectives.all_gather(flat, axis_name))
-        rows = rows.reshape(-1, len(flat))[lax.axis_index(axis_name)]
+        rows, vocab = _assign_flat(vocab, collectives.all_gather(flat, axes))
+        rows = rows.reshape(-1, len(flat))[lax.axis_index(axes)]
     return _shaped_like(packed, rows), vocab
 
 
@@ -280,6 +364,13 @@ def _remove(vocab: Vocabulary, rows: jax.Array) -> Vocabulary:
     def delete(table: jax.Array, rows: jax.Array) -> jax.Array:
         return buckets.delete(table, _kernels.take(vocab.ids, rows), rows >= 0)
 
+    def forget(counters: jax.Array, rows: jax.Array) -> jax.Array:
+        packed = _kernels.take(vocab.ids, rows)
+        changes = jnp.where(rows >= 0, -sketch.estimate(counters, packed), 0)
+        return sketch.add(counters, packed, changes)
+
+    if sketch.is_needed(vocab.sketch):  # A stored or grown one may count held ids.
+        vocab = vocab._replace(sketch=_for_chosen(is_gone, forget, vocab.sketch))
     ids = _arrays.where_rows(~is_gone, vocab.ids, packing.PADDING)
     size = vocab.size - is_gone.sum(dtype=jnp.int32)
     return vocab._replace(
@@ -288,6 +379,27 @@ def _remove(vocab: Vocabulary, rows: jax.Array) -> Vocabulary:
         free_rows=_free_rows(ids, size),
         buckets=_for_chosen(is_gone, delete, vocab.buckets),
     )
+
+
+@jax.jit
+def _after_shrink(
+    vocab: Vocabulary, is_evicted: jax.Array, is_shown: jax.Array, steps: ArrayLike
+) -> Vocabulary:
+    idle, last = vocab.idle, len(vocab.ids) - 1
+    since = jnp.minimum(vocab.calls - vocab.last_seen[last], _LARGEST).astype(jnp.int32)
+    is_awaited = _arrays.in_range(idle, since) & ~_arrays.replicated(is_shown)
+    # The latest calls are ahead of their steps. If the steps are as many or more, one
+    # call may serve several of them, and only the rows that await one can tell.
+    ahead = (vocab.calls - jnp.asarray(steps).astype(jnp.uint32)).astype(jnp.int32)
+    ahead = jnp.where(
+        ahead > 0,
+        jnp.minimum(ahead, jnp.maximum(since, _PREFETCHED)),  # A step may call twice.
+        jnp.where(is_awaited, idle + 1, 0).max(),
+    )
+    is_settled = ~is_awaited & (idle >= ahead)
+    vocab = _remove(vocab, _arrays.replicated(is_evicted) & is_settled)
+    is_unknown = (_arrays.positions(len(idle)) == last) & (vocab.idle < 0)
+    return vocab._replace(last_seen=jnp.where(is_unknown, vocab.calls, vocab.last_seen))
 
 
 @functools.partial(jax.jit, static_argnames="num_rows")
@@ -300,7 +412,7 @@ def _grow(vocab: Vocabulary, num_rows: int) -> Vocabulary:
     return vocab._replace(
         ids=ids,
         sketch=sketch.grow(vocab.sketch, num_rows),
-        last_seen=jnp.pad(vocab.last_seen, added),
+        last_seen=jnp.pad(vocab.last_seen, added, "edge"),  # for _after_shrink
         free_rows=_free_rows(ids, vocab.size),
         buckets=_for_chosen(
             packing.is_real(vocab.ids), insert, buckets.empty(num_rows)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, TypeVar, overload, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,12 @@ from jax import lax
 from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd import _arrays, _checks, _kernels, _xla
-from jaxopt_pd._optim import layout, matching
+from jaxopt_pd._optim import layout, matching, vocabularies
 from jaxopt_pd._types import Integers, TreeDef
 
 _START_AGAIN = "so its rows cannot be told apart. Start it again with tx.init(params)."
 _PIECES = 64
+_Vocabularies = TypeVar("_Vocabularies")
 
 
 @runtime_checkable
@@ -30,6 +31,10 @@ class Wrapped(Protocol):
 
 def _is_wrapped(node: object) -> bool:
     return isinstance(node, Wrapped)
+
+
+def _rows_of(leaf: Any) -> jax.Array:
+    return leaf._stored_rows() if isinstance(leaf, Wrapped) else jnp.asarray(leaf)
 
 
 def reset_rows(
@@ -70,11 +75,7 @@ def reset_rows(
     named, tree = jax.tree.flatten_with_path(params, is_leaf=_is_wrapped)
     leaves = [leaf for _, leaf in named]
     given = _for_each_leaf(values, [path for path, _ in named])
-    tables = {
-        i: leaf._stored_rows() if isinstance(leaf, Wrapped) else jnp.asarray(leaf)
-        for i, leaf in enumerate(leaves)
-        if given[i] is not None
-    }
+    tables = {i: _rows_of(x) for i, x in enumerate(leaves) if given[i] is not None}
     names = {i: keystr(named[i][0]) for i in tables}
     lengths = {table.shape[:1] for table in tables.values()}
     if len(lengths) != 1 or () in lengths:
@@ -84,8 +85,9 @@ def reset_rows(
             f" {shapes}. Give None for other leaves, and reset tables of other sizes on"
             " their own."
         )
+    count = rows.size if isinstance(rows, jax.Array) else np.asarray(rows).size
     rows = _checks.rows(rows, *lengths.pop())
-    blocks = {i: _block(names[i], given[i], rows, tables[i]) for i in tables}
+    blocks = {i: _block(names[i], given[i], rows, count, tables[i]) for i in tables}
 
     plain = {i: block for i, block in blocks.items() if not _is_wrapped(leaves[i])}
     own = matching.checked(state, jax.eval_shape(tx.init, params))
@@ -122,32 +124,40 @@ def _for_each_leaf(values: object, paths: list[KeyPath]) -> list[object]:
     return [by_name[prefix] for prefix in prefixes if prefix is not None]
 
 
-def _block(name: str, value: Any, rows: jax.Array, table: jax.Array) -> jax.Array:
-    """A row of weights for each entry of `rows`."""
+def _block(
+    name: str, value: Any, rows: jax.Array, count: int, table: jax.Array
+) -> jax.Array:
+    """A row of weights for each entry of `rows`, of which the caller gave `count`."""
+    row = table.shape[1:]
     if callable(value):
         raise TypeError(
             f"values{name} must be a scalar or rows, got the function {value!r}. Call"
-            f" it for an array of shape {(len(rows), *table.shape[1:])}."
+            f" it for an array of shape {(count, *row)}."
         )
-    shape, value = (len(rows), *table.shape[1:]), jnp.asarray(value, table.dtype)
-    if value.shape in ((), shape[1:], shape):
-        if rows.dtype == bool:
-            return jnp.broadcast_to(
-                _xla.unknown(value),
-                shape,
-                out_sharding=_arrays.explicit_sharding(table),
+    if np.shape(value) == (count, *row):
+        value = _lengthened(value, len(rows))
+    elif np.shape(value) not in ((), row):
+        is_mask = rows.dtype == bool and not _checks.is_traced(rows)
+        if not is_mask or np.shape(value) != ((flags := np.asarray(rows)).sum(), *row):
+            raise ValueError(
+                f"values{name} must be a scalar, or of shape {row} or {(count, *row)},"
+                f" got shape {np.shape(value)}."
             )
-        return jnp.broadcast_to(_arrays.replicated(value), shape)
-    if rows.dtype == bool and not _checks.is_traced(rows):
-        flags = np.asarray(rows)
-        if value.shape == (flags.sum(), *shape[1:]):
-            places = jnp.asarray(flags.cumsum() - 1)
-            spread = _kernels.take(value, places) if len(value) else 0
-            return _block(name, spread, rows, table)
-    raise ValueError(
-        f"values{name} must be a scalar, or of shape {shape[1:]} or {shape}, got shape"
-        f" {value.shape}."
-    )
+        value = _lengthened(value, min(_checks.round_length(len(value)), count))
+        value = _kernels.take(value, jnp.asarray(flags.cumsum() - 1))
+    shape, value = (len(rows), *row), jnp.asarray(value, table.dtype)
+    if rows.dtype == bool:
+        sharding = _arrays.explicit_sharding(table)
+        return jnp.broadcast_to(_xla.unknown(value), shape, out_sharding=sharding)
+    return jnp.broadcast_to(_arrays.replicated(value), shape)
+
+
+def _lengthened(value: Any, length: int) -> jax.Array | np.ndarray:
+    if len(value) == length:
+        return value
+    if _checks.is_for_the_host(value):
+        return _checks.padded(value, length, 0)
+    return _arrays.resize(value, length)
 
 
 def set_rows(table: jax.Array, rows: jax.Array, block: jax.Array) -> jax.Array:
@@ -198,9 +208,25 @@ def _some_of_init(
     return [leaf if flag else None for leaf, flag in pairs]
 
 
+@overload
 def grow_state(
     tx: optax.GradientTransformation, params: optax.Params, state: optax.OptState
-) -> optax.OptState:
+) -> optax.OptState: ...
+@overload
+def grow_state(
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    state: optax.OptState,
+    *,
+    vocabulary: _Vocabularies,
+) -> tuple[optax.Params, optax.OptState, _Vocabularies]: ...
+def grow_state(
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    state: optax.OptState,
+    *,
+    vocabulary: object = None,
+) -> Any:
     """The state for tables that have had rows appended.
 
     Old rows and global counters keep their state. New rows get that of `tx.init`.
@@ -209,9 +235,15 @@ def grow_state(
         tx: The whole optimizer.
         params: The params, with the longer tables.
         state: The state from before they grew.
+        vocabulary: The `Vocabulary` of the tables, from before they grew, to grow it
+            too. Where params hold other leaves, a part of their tree, with one in place
+            of each table. The old and the new last row trade their weights and state,
+            so the "unknown" row trains on, and the id that gets the old one starts
+            afresh.
 
     Returns:
-        The new state, sharded as that of `tx.init(params)` is.
+        The new state, sharded as that of `tx.init(params)` is. With a vocabulary,
+        `(params, state, vocabulary)`.
 
     Examples:
         >>> tx, table = jpd.rowwise_adagrad(), jnp.ones((3, 2))
@@ -233,7 +265,50 @@ def grow_state(
         return jax.device_put(result, new.sharding) if is_placed else result
 
     own = matching.checked(state, fresh, may_be_shorter=True)
-    return matching.recast(jax.tree.map_with_path(grown, own, fresh), state)
+    own = jax.tree.map_with_path(grown, own, fresh)
+    if vocabulary is None:
+        return matching.recast(own, state)
+    params, own, vocabulary = _grow_vocabularies(tx.init, params, own, vocabulary)
+    return params, matching.recast(own, state), vocabulary
+
+
+def _grow_vocabularies(
+    init: optax.TransformInitFn,
+    params: optax.Params,
+    state: optax.OptState,
+    vocabulary: object,
+) -> tuple[optax.Params, optax.OptState, object]:
+    named, tree = jax.tree.flatten_with_path(params, is_leaf=_is_wrapped)
+    leaves, places = [x for _, x in named], {x: i for i, (x, _) in enumerate(named)}
+    uses, vocabulary_tree = vocabularies.uses(vocabulary, places, "table")
+    grown = []
+    for path, vocab, tables in uses:
+        chosen = [places[table] for table in tables]
+        shapes = [_rows_of(leaves[i]).shape for i in chosen]
+        if len({x[:1] for x in shapes}) != 1 or shapes[0][:1] < (len(vocab.ids),):
+            raise ValueError(
+                f"vocabulary{keystr(path)} must belong to tables of one length, at"
+                f" least its {len(vocab.ids)}, got shapes {shapes}. Give a part of the"
+                " tree of params, such as {'table': vocabulary}."
+            )
+        grown.append(vocab.grow(shapes[0][0]))
+        # Only `lookup` reads a wrapped table, and it never trains the last row.
+        if chosen := [i for i in chosen if not _is_wrapped(leaves[i])]:
+            # A stored vocabulary may have an id in its last row, which stays there.
+            ends = jnp.array([len(vocab.ids), shapes[0][0]], jnp.int32) - 1
+            trade = functools.partial(_trade, jnp.where(vocab.idle[-1] < 0, ends, -1))
+            count, probed = layout.probe(init, tree, leaves, chosen, state)
+            old, state_tree = jax.tree.flatten(state)
+            state = state_tree.unflatten(
+                trade(x) if like.shape[:1] == (count,) else x
+                for x, like in zip(old, probed, strict=True)
+            )
+            leaves = [trade(x) if i in chosen else x for i, x in enumerate(leaves)]
+    return tree.unflatten(leaves), state, vocabulary_tree.unflatten(grown)
+
+
+def _trade(pair: jax.Array, table: jax.Array) -> jax.Array:
+    return _kernels.put(table, pair, _kernels.take(table, pair[::-1]))
 
 
 @jax.jit

@@ -183,6 +183,19 @@ def test_packed_ids_are_not_rows_and_an_initializer_is_not_values():
         jpd.reset_rows(tx, table, tx.init(table), [1], jpd.uniform_rows(0.1))
 
 
+@law()
+def test_the_last_row_of_a_vocabulary_trades_places_with_a_fresh_one(entry):
+    tx, (params, state) = entry.make(), entry.baseline()
+    state, vocab = first_half(state), jpd.Vocabulary.empty(ROWS // 2)
+    order = np.arange(ROWS)
+    if entry.kind != "lazy":  # Only lookup reads a deferred table.
+        order[[ROWS // 2 - 1, -1]] = ROWS - 1, ROWS // 2 - 1
+    trade = lambda x: np.asarray(x)[order] if np.shape(x)[:1] == (ROWS,) else x
+    expected = jax.tree.map(trade, (params, jpd.grow_state(tx, params, state)))
+    grown = jpd.grow_state(tx, params, state, vocabulary=vocab)
+    assert_identical(grown, (*expected, jpd.Vocabulary.empty(ROWS)))
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_growing_needs_the_memory_of_no_whole_table_on_a_device(axis_type):
     tx = jpd.elementwise_adagrad()
@@ -194,9 +207,15 @@ def test_growing_needs_the_memory_of_no_whole_table_on_a_device(axis_type):
         assert temp_bytes(grow, new, tx.init(old), donate=()) < old.nbytes * 0.7
 
 
-def test_a_vocabulary_stays_whole_when_a_split_table_shrinks():
-    tx, vocab = jpd.ctr_optimizer(jax.random.key(0)), jpd.Vocabulary.empty(64)
-    with jax.set_mesh(mesh_of(AxisType.Auto)):
-        table = jax.device_put(jpd.FeatureTable.zeros(64, 2), P("d"))
-        vocab = jpd.shrink(tx, table, tx.init(table), vocabulary=vocab)[2]
-    assert all(x.is_fully_replicated for x in vocab)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_vocabulary_stays_whole_when_a_split_table_shrinks_and_grows(axis_type):
+    tx, vocab = jpd.ctr_optimizer(jax.random.key(0)), jpd.Vocabulary.empty(ROWS // 2)
+    with jax.set_mesh(mesh_of(axis_type)):
+        table, longer = (
+            jax.device_put(jpd.FeatureTable.zeros(n, 2), P("d"))
+            for n in (ROWS // 2, ROWS)
+        )
+        _, state, vocab = jpd.shrink(tx, table, tx.init(table), vocabulary=vocab)
+        *carry, grown = jpd.grow_state(tx, longer, state, vocabulary=vocab)
+    assert_split_by_rows(carry)
+    assert all(x.is_fully_replicated for x in (*vocab, *grown))

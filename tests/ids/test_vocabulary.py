@@ -33,7 +33,7 @@ class Model:
         return [self.rows.get(key, -1) for key in keys]
 
     def assign(self, keys):
-        free = iter(sorted(set(range(self.num_rows)) - set(self.rows.values())))
+        free = iter(sorted(set(range(self.num_rows - 1)) - set(self.rows.values())))
         self.idle = {key: n + 1 for key, n in self.idle.items()}
         for key in (key for key in keys if key != PADDING):
             if key not in self.rows and (row := next(free, None)) is not None:
@@ -138,15 +138,14 @@ def test_an_id_is_admitted_when_it_has_occurred_so_often(min_count):
     assert jax.tree.map(jnp.shape, vocab) == jax.tree.map(jnp.shape, blank)
 
 
-def test_a_crowded_sketch_is_never_late():
-    vocab, seen = jpd.Vocabulary.empty(4, min_count=5), collections.Counter()
-    for keys in np.random.default_rng(0).integers(0, 90, (30, 12)).tolist():
-        _, vocab = vocab.remove(np.arange(4)).assign(jpd.pack_ids(keys))
-        seen.update(keys)
-        sketch = vocab.sketch.tolist()
-        assert all(formats.count_in(sketch, k) >= min(n, 5) for k, n in seen.items())
+def test_the_sketch_has_its_stored_format():
+    keys = [2**63 + 5, 7, 7, 2**40, 7, 2**40]
+    sketch = jpd.Vocabulary.empty(64, min_count=5).assign(jpd.pack_ids(keys))[1].sketch
+    counts = [formats.count_in(sketch.tolist(), key) for key in (*keys, 8)]
+    assert counts == [1, 3, 3, 2, 3, 2, 0]
 
 
+CPUS = jax.devices("cpu")
 BATCH = jpd.pack_ids(np.random.default_rng(0).zipf(1.2, (3, 200, 2)))
 
 
@@ -158,11 +157,11 @@ def in_one_piece(min_count):
 
 
 def mesh_of(axis_type):
-    return jax.make_mesh((4,), ("d",), (axis_type,), devices=jax.devices("cpu"))
+    return jax.make_mesh((4,), ("d",), (axis_type,), devices=CPUS)
 
 
 @pytest.mark.parametrize("min_count", [1, 2])
-@pytest.mark.parametrize("way", ["pmap", "shard_map", "auto", "explicit"])
+@pytest.mark.parametrize("way", ["pmap", "shard_map", "unnamed", "auto", "explicit"])
 def test_any_number_of_devices_gives_the_same_rows(way, min_count):
     def run(vocab, batches):
         axis_name = "d" if "map" in way else None
@@ -180,7 +179,7 @@ def test_any_number_of_devices_gives_the_same_rows(way, min_count):
         rows = [np.concatenate(x, axis=1) for x in rows]
     else:
         split = P(None, "d")
-        if way == "shard_map":
+        if way in ("shard_map", "unnamed"):
             specs = {"in_specs": (P(), split), "out_specs": (P(), split, split)}
             run = jax.shard_map(run, **specs)
         with jax.set_mesh(
@@ -193,12 +192,59 @@ def test_any_number_of_devices_gives_the_same_rows(way, min_count):
 
 def test_each_device_may_keep_a_vocabulary_of_its_own():
     def on_device(packed):
-        return jpd.Vocabulary.empty(99).assign(packed)[0]
+        return jpd.Vocabulary.empty(99).assign(packed, local_axes="d")[0]
 
     specs = {"in_specs": P("d"), "out_specs": P("d")}
     mapped = jax.jit(jax.shard_map(on_device, mesh=mesh_of(AxisType.Auto), **specs))
     pieces = BATCH[0].reshape(4, -1, 2)
     assert_identical(mapped(BATCH[0]).reshape(4, -1), jax.vmap(on_device)(pieces))
+
+
+def on_two_axes(split, check_vma, **names):
+    """The rows of a batch, and the ids that each of four devices then holds."""
+
+    def on_device(vocab, packed):
+        rows, vocab = vocab.assign(packed, **names)
+        return rows, vocab.ids[None]
+
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2, devices=CPUS)
+    specs = {"in_specs": (P(), P(split)), "out_specs": (P(split), P(("a", "b")))}
+    mapped = jax.shard_map(on_device, mesh=mesh, check_vma=check_vma, **specs)
+    return jax.jit(mapped)(jpd.Vocabulary.empty(150, min_count=2), BATCH[0])
+
+
+@pytest.mark.parametrize(
+    ("split", "check_vma", "names"),
+    [
+        (("a", "b"), True, {"axis_name": "b"}),
+        ("b", True, {}),
+        ("b", True, {"axis_name": ("a", "b")}),
+        (("a", "b"), False, {"axis_name": ("a", "b")}),
+        ("a", False, {"axis_name": "a", "local_axes": "b"}),
+    ],
+)
+def test_a_mesh_of_two_axes_gives_the_rows_of_one_device(split, check_vma, names):
+    rows, vocab = jpd.Vocabulary.empty(150, min_count=2).assign(BATCH[0])
+    expected = rows, np.stack([vocab.ids] * 4)
+    assert_identical(on_two_axes(split, check_vma, **names), expected)
+
+
+def test_devices_that_might_disagree_are_refused():
+    vocab, pieces = jpd.Vocabulary.empty(9), BATCH[0].reshape(4, -1, 2)
+    with pytest.raises(ValueError, match="axis_name must name every axis"):
+        jax.pmap(vocab.assign, backend="cpu")(pieces)
+    with pytest.raises(ValueError, match="got 'a', and the devices along 'b'"):
+        on_two_axes(("a", "b"), False, axis_name="a")
+    with pytest.raises(ValueError, match="axis_name and local_axes must differ"):
+        on_two_axes("a", False, axis_name="a", local_axes=("a", "b"))
+
+    def with_a_replica(replicas, packed):
+        return jax.tree.map(lambda x: x[0], replicas).assign(packed)[0]
+
+    specs = {"in_specs": P("d"), "out_specs": P("d")}
+    mapped = jax.shard_map(with_a_replica, mesh=mesh_of(AxisType.Auto), **specs)
+    with pytest.raises(ValueError, match="got None, and the devices along 'd'"):
+        jax.jit(mapped)(jax.tree.map(lambda x: np.stack([x] * 4), vocab), pieces)
 
 
 @pytest.mark.parametrize("min_count", [1, 3])
@@ -240,12 +286,12 @@ def test_64_bit_mode_changes_nothing():
 
 
 def test_counters_survive_a_long_run():
-    vocab = jpd.Vocabulary.empty(1)
+    vocab = jpd.Vocabulary.empty(2)
     vocab = vocab._replace(calls=jnp.uint32(2**32 - 2), refused=jnp.int32(2**31 - 2))
     _, vocab = vocab.assign(jpd.pack_ids([1, 2, 3, 4]))
     for _ in range(3):
         _, vocab = vocab.assign(jpd.pack_ids([]))
-    assert (vocab.idle.tolist(), vocab.refused) == ([3], 2**31 - 1)
+    assert (vocab.idle.tolist(), vocab.refused) == ([3, -1], 2**31 - 1)
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])

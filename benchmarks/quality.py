@@ -50,7 +50,7 @@ def admission(threshold: float) -> str:
     return f"| {threshold:g} | {share:.1%} | {score:.4f} |"
 
 
-def precision(dtype: Any, rounds: bool, runs: int = 3) -> str:
+def precision(dtype: Any, runs: int = 3) -> str:
     """The demo's model, rule and six epochs, with tables of `dtype`."""
     scores = []
 
@@ -59,8 +59,7 @@ def precision(dtype: Any, rounds: bool, runs: int = 3) -> str:
 
     @jax.jit
     def train(key: jax.Array, batches: Any) -> _model.Params:
-        rounding = jpd.round_stochastically(key) if rounds else optax.identity()
-        tx = optax.chain(_train.tuned_rule(), rounding)
+        tx = _train.tuned_rule()
 
         def step(carry: Any, batch: Any) -> tuple[Any, None]:
             params, state = carry
@@ -77,7 +76,7 @@ def precision(dtype: Any, rounds: bool, runs: int = 3) -> str:
         params = train(jax.random.key(run), (IDS[order], LATE[order]))
         scores.append(auc(TEST_LATE, _model.logits(widened(params), TEST_IDS)))
     megabytes = sum(x.nbytes for x in params.values()) / 2**20
-    name = np.dtype(dtype).name + ", `round_stochastically`" * rounds
+    name = np.dtype(dtype).name
     spread = np.std(scores, ddof=1)
     return f"| {name} | {megabytes:.1f} | {np.mean(scores):.4f} | {spread:.4f} |"
 
@@ -108,8 +107,8 @@ def main() -> None:
     for threshold in (0, 10, 100, 300, 1000, np.inf):
         print(admission(threshold), flush=True)
     print("\n| Tables | MB | Mean test AUC | Deviation |\n| --- | --: | --: | --: |")
-    for case in ((np.float32, False), (jnp.bfloat16, False), (jnp.bfloat16, True)):
-        print(precision(*case), flush=True)
+    for dtype in (np.float32, jnp.bfloat16):
+        print(precision(dtype), flush=True)
     plan = jpd.privacy.plan(
         num_examples=len(LATE),
         expected_batch_size=4096,

@@ -191,10 +191,22 @@ def for_leaf(key: jax.Array, stream: Stream, name: str) -> jax.Array:
     return derive(key, stream, jnp.uint32(zlib.crc32(name.encode())))
 
 
+def scrambled(x: jax.Array) -> jax.Array:
+    """The finalizer of MurmurHash3, on uint32. Stored vocabularies rest on it."""
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
 @jax.jit
-def fraction(key: jax.Array, like: jax.Array, ids: jax.Array | None) -> jax.Array:
-    """Float32 in the shape of `like`, in (0, 1], and in steps of 2**-31 near 0."""
-    word, _ = threefry(key, *_positions(like, ids))
+def fraction(seed: jax.Array, like: jax.Array, ids: jax.Array | None) -> jax.Array:
+    """Float32 in the shape of `like`, in (0, 1], and in steps of 2**-31 near 0.
+
+    Rounding needs no cipher, and one would take longer than the rest of the step.
+    """
+    row, column = _positions(like, ids)
+    of_row = scrambled(scrambled(row.astype(jnp.uint32) ^ seed) + seed)
+    word = scrambled(of_row + column * np.uint32(0x9E3779B1))
     return ((word >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
 
 

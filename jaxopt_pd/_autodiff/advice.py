@@ -3,11 +3,10 @@
 import math
 
 from jaxopt_pd import _checks
-from jaxopt_pd._autodiff.program import Program
+from jaxopt_pd._autodiff.program import LARGE, Program
+from jaxopt_pd._autodiff.reads import Lookup
 
-# From this many numbers up, a pass over a leaf is worth a warning.
-_LARGE = 2**18
-# So is a gradient for each example, from this many numbers in all.
+# A gradient for each example is worth a warning from this many numbers in all.
 _LARGE_IN_ALL = 2**25
 # A row that is so many times what a lookup reads of it is a table of its own.
 _STACKED = 256
@@ -17,24 +16,24 @@ FIX = (
 )
 
 
-def obstacle(program: Program, leaf: int, *, allow_frozen: bool = True) -> str:
+def obstacle(program: Program, leaf: int) -> str:
     """Names what reads all of a leaf, and what stands between it and a lookup."""
     program = program.as_written
-    whole = program.whole_reads(leaf, allow_frozen=allow_frozen)
+    whole = program.whole_reads(leaf)
     route = max((r.operations for r in program.routes[leaf]), key=len, default=())
     route = [name for name in route if name not in whole]
     return ", and then ".join(", ".join(names) for names in (whole, route) if names)
 
 
 def _is_large(shape: tuple[int, ...], examples: int) -> bool:
-    return math.prod(shape) >= _LARGE or math.prod(shape) * examples >= _LARGE_IN_ALL
+    return math.prod(shape) >= LARGE or math.prod(shape) * examples >= _LARGE_IN_ALL
 
 
 def _cost(examples: int) -> str:
     return "the whole table" + f" for each of {examples} examples" * (examples > 1)
 
 
-def warn_if_stacked(program: Program, leaf: int, name: str, examples: int = 1) -> bool:
+def _warn_if_stacked(program: Program, leaf: int, name: str, examples: int) -> bool:
     """Whatever the form of the gradient, it has whole rows of the leading axis."""
     shape = program.shape(leaf)
     if not _is_large(shape, examples) or (len(shape) == 2 and shape[0] >= shape[1]):
@@ -57,20 +56,36 @@ def warn_if_stacked(program: Program, leaf: int, name: str, examples: int = 1) -
     return True
 
 
-def warn_if_dense(
-    program: Program, leaf: int, name: str, examples: int = 1, *, can_choose: bool
+def warn_if_rows_are_long(
+    program: Program, leaf: int, name: str, examples: int = 1
 ) -> None:
-    """For a leaf with a dense gradient. With `can_choose`, `tables=` is an option."""
+    """For a sparse gradient, which has a whole row for each piece that is read."""
+    shape, held, read = program.shape(leaf), 0, 0
+    for use in program.lookups(leaf):
+        assert isinstance(use.read, Lookup)
+        held += math.prod(use.loops) * use.read.terms * math.prod(shape[1:])
+        read += math.prod(use.loops) * use.read.terms * math.prod(use.read.sizes)
+    if _warn_if_stacked(program, leaf, name, examples):
+        return
+    if _is_large(shape, examples) and 2 * held >= math.prod(shape) and held >= 2 * read:
+        _checks.warn(
+            f"params{name}, of shape {shape}, is read in so many pieces of rows that a"
+            f" step costs {_cost(examples)}, since a gradient holds a whole row for"
+            " each. Look the rows up first and then cut them, as in table[a][:, b]."
+        )
+
+
+def warn_if_dense(program: Program, leaf: int, name: str, examples: int = 1) -> None:
+    """For a leaf with a dense gradient."""
     shape = program.shape(leaf)
-    if not _is_large(shape, examples) or warn_if_stacked(program, leaf, name, examples):
+    if not _is_large(shape, examples) or _warn_if_stacked(
+        program, leaf, name, examples
+    ):
         return
     choose = "Choose it with tables=, and its gradient will be sparse."
     if not program.uses[leaf]:
         cause, fix = "is not read by fun", choose
-    elif can_choose and leaf in program.hoisted([leaf]).looked_up_alone([leaf]):
-        cause = f"is looked up after {obstacle(program, leaf, allow_frozen=False)}"
-        fix = choose
-    elif not program.routes[leaf]:
+    elif not program.as_written.routes[leaf]:
         return
     elif not program.whole_reads(leaf):
         cause, fix = "is looked up with no gradient", choose

@@ -77,11 +77,12 @@ def _differentiate(
     )
     names = [jax.tree_util.keystr(path) for path, _ in named]
     if tables is None:
-        is_table = _found_tables(loss.program, names)
+        loss.program, chosen = _found_tables(loss.program, names)
     else:
-        is_table = _checks.choice("tables", tables, params)
-    chosen = [i for i, flag in enumerate(is_table) if flag]
-    loss.program = loss.program.hoisted(chosen)
+        flags = _checks.choice("tables", tables, params)
+        chosen = [i for i, flag in enumerate(flags) if flag]
+        loss.program = loss.program.hoisted(chosen)
+    is_table = [i in chosen for i in range(len(leaves))]
     for i in chosen:
         _check_table(loss.program, i, names[i])
     if chosen:
@@ -105,20 +106,22 @@ def grad(
     """Like `jax.grad` by the first argument, but a table's gradient is a `SparseRows`.
 
     A leaf that `fun` reads only through row lookups gets a `SparseRows`, and any other
-    its dense gradient. Made dense, the result equals that of `jax.grad`. Under
-    `shard_map` it is each device's own gradient, to be averaged with `pmean`.
+    its dense gradient. A lookup may follow a function of each row, as in
+    `(2 * table)[ids]`. A large table whose gradient costs all of it gets a warning.
+
+    Made dense, the result equals that of `jax.grad`. Under `shard_map` it is each
+    device's own gradient, to be averaged with `pmean`.
 
     Args:
         fun: A function that `jax.jit` could trace, and that returns a scalar.
         has_aux: Whether `fun` returns `(loss, aux)`.
         tables: A tree of booleans, or a function of the params that gives one, to
-            choose the sparse leaves. A chosen leaf may be looked up after a function of
-            its rows, as in `(2 * table)[ids]`, and reading it whole is an error.
-            Without `tables` such a leaf is dense, with a warning if it is large.
+            choose the sparse leaves yourself. Reading a chosen leaf whole is an error.
         microbatches: Splits the leading axis of every array after the params into so
             many pieces, runs them one at a time, and gives the mean of their losses and
-            gradients. A scalar, or one key, goes to each piece. Arrays of `aux` are
-            joined if they have an axis of examples, and otherwise averaged.
+            gradients. A scalar goes to each piece, and a key is split among them.
+            Arrays of `aux` are joined if they have an axis of examples, and otherwise
+            averaged.
 
     Returns:
         A function with the arguments of `fun` that gives `grads`, or `(grads, aux)`.
@@ -139,12 +142,17 @@ def grad(
     return wrapped
 
 
-def _found_tables(program: Program, names: list[str]) -> list[bool]:
-    found = program.looked_up_alone(range(len(names)))
-    for i, name in enumerate(names):
+def _found_tables(program: Program, names: list[str]) -> tuple[Program, list[int]]:
+    """The leaves that are tables, and a program that looks them up first."""
+    leaves = range(len(names))
+    likely = list(filter(program.is_likely_a_table, leaves))
+    found = program.looked_up_alone(leaves)
+    program = program.hoisted_where_it_helps(likely)
+    found = program.looked_up_alone({*found, *likely})
+    for i in leaves:
         if i not in found:
-            advice.warn_if_dense(program, i, name, can_choose=True)
-    return [i in found for i in range(len(names))]
+            advice.warn_if_dense(program, i, names[i])
+    return program, sorted(found)
 
 
 def _check_table(program: Program, leaf: int, name: str) -> None:
@@ -154,7 +162,7 @@ def _check_table(program: Program, leaf: int, name: str) -> None:
             f"tables chooses params{name}, but fun reads all of it ({cause})."
             f" {advice.FIX} Or leave it out of tables."
         )
-    advice.warn_if_stacked(program, leaf, name)
+    advice.warn_if_rows_are_long(program, leaf, name)
 
 
 def refuse_wide_integers(arguments: object) -> None:

@@ -37,6 +37,8 @@ def name_of(eqn: core.JaxprEqn) -> str:
 def describe(eqn: core.JaxprEqn) -> str:
     """The operation, as a message names it."""
     name, params = _borrowed.operation(eqn)
+    if function := _kernels.row_function_of(eqn):
+        return function.name
     own = params.get("name")
     return f"{name} {own}" if isinstance(own, str) else name
 

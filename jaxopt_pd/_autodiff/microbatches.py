@@ -46,7 +46,7 @@ def mean_of_pieces(
     count: int,
 ) -> Outcome:
     """`aux_of` is only traced, on the whole batch, to see which axes follow it."""
-    arrays, rebuild = _arrays_of(batch, count)
+    stacks, rebuild, size = _stacks_of(batch, count)
     leaves, tree = jax.tree.flatten(params)
     keys: list[Hashable] = [None] * len(leaves)  # equal for leaves that share ids
     first_aux: list[object] = []
@@ -62,14 +62,14 @@ def mean_of_pieces(
             keys[i] = sparse_rows.key_of_ids(gradient)
             parts: Any = sparse_rows.parts_of(gradient)
             result.tokens[:] = [sparse_rows.shortcuts_of(gradient).token]
-            size = sum(entries.sample(part).size for part in parts)
-            if count * size > 2 * jnp.size(leaves[i]):
+            numbers = sum(entries.sample(part).size for part in parts)
+            if count * numbers > 2 * jnp.size(leaves[i]):
                 result.summed[i] = _in_full(gradient, parts)
             else:
                 result.kept[i] = parts
         return result
 
-    total = _run(piece, [_cut(x, count) for x in arrays], count)
+    total = _run(piece, stacks, count)
     token = _xla.token_of(total.loss.sum(), *map(jnp.asarray, total.tokens))
 
     def mean(i: int) -> jax.Array | SparseRows:
@@ -86,7 +86,7 @@ def mean_of_pieces(
     def whole_aux() -> list[object]:
         return list(filter(_is_array, jax.tree.leaves(aux_of(batch))))
 
-    aux = _joined_aux(first_aux[0], total.aux, whole_aux, set(map(len, arrays)))
+    aux = _joined_aux(first_aux[0], total.aux, whole_aux, size)
     grads = sparse_rows.with_repeats(list(map(mean, range(len(leaves)))), keys)
     return total.loss.mean(), aux, tree.unflatten(grads)
 
@@ -95,43 +95,47 @@ def _is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray)
 
 
-def _arrays_of(
+def _stacks_of(
     batch: Batch, count: int
-) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Batch]]:
-    """The arrays to split, and a function that puts pieces in their places."""
+) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Batch], int]:
+    """Arrays that lead with the pieces, a way to place one, and the batch size."""
     leaves, tree = jax.tree.flatten(batch)
     # A column of pandas, say, is an array too.
     arrays = {i: x for i, x in enumerate(leaves) if getattr(x, "shape", ())}
-    # One legacy key looks like a batch of two.
-    others = {
-        i: x for i, x in arrays.items() if (x.dtype, x.shape) != (np.uint32, (2,))
-    }
-    arrays = arrays if all(len(x) == 2 for x in others.values()) else others
+    keys = {i: x for i, x in enumerate(leaves) if _are_keys(x, ())}
+    if any(len(x) != 2 for i, x in arrays.items() if i not in keys):
+        arrays = {i: x for i, x in arrays.items() if i not in keys}
     shapes = [x.shape for x in arrays.values()]
+    lengths = {len(x) for x in arrays.values() if not _are_keys(x, (count,))}
+    if len(lengths) > 1:
+        raise ValueError(
+            "With microbatches, every array after params must be as long as the batch,"
+            f" got shapes {shapes}. Close over whatever the examples share. Flat ids"
+            " with offsets cannot be split: pad the bags."
+        )
     if not shapes or any(shape[0] % count or not shape[0] for shape in shapes):
         raise ValueError(
             f"microbatches={count} must divide the leading axis of every array after"
             f" params, got shapes {shapes}. Pass the batch as arguments, and close over"
             " whatever its examples share."
         )
-    data = {i: jnp.asarray(x) for i, x in arrays.items()}
-    if len({len(x) for x in data.values() if not _may_be_keys(x)}) > 1:
-        _checks.warn(
-            "microbatches splits every array after params, and these lead with"
-            f" different lengths: {shapes}. Close over whatever the examples share."
-            " Flat ids with offsets cannot be split."
-        )
+    # One legacy key looks like a batch of two, and is taken for one in such a batch.
+    stacks = {i: jax.random.split(x, count) for i, x in keys.items() if i not in arrays}
+    stacks |= {i: _cut(jnp.asarray(x), count) for i, x in arrays.items()}
 
     def rebuild(pieces: list[jax.Array]) -> Batch:
-        given = dict(zip(arrays, pieces, strict=True))
+        given = dict(zip(stacks, pieces, strict=True))
         return tree.unflatten(given.get(i, x) for i, x in enumerate(leaves))
 
-    return list(data.values()), rebuild
+    return list(stacks.values()), rebuild, max(lengths, default=count)
 
 
-def _may_be_keys(x: jax.Array) -> bool:
-    is_legacy = x.dtype == np.uint32 and x.shape[1:] == (2,)
-    return is_legacy or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def _are_keys(x: object, shape: tuple[int, ...]) -> bool:
+    if not isinstance(x, jax.Array | np.ndarray):
+        return False
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return x.shape == shape
+    return x.dtype == np.uint32 and x.shape == (*shape, 2)
 
 
 def _cut(x: jax.Array, count: int) -> jax.Array:
@@ -185,7 +189,7 @@ def _joined_aux(
     first: object,
     stacks: list[Any],
     whole: Callable[[], list[object]],
-    lengths: set[int],
+    size: int,
 ) -> object:
     """Gives each array the shape that it has without microbatches."""
     is_plain = all(x.ndim == 1 and jnp.issubdtype(x.dtype, jnp.inexact) for x in stacks)
@@ -201,7 +205,7 @@ def _joined_aux(
         for axis in range(like.ndim):
             shape = list(stack.shape[1:])
             shape[axis] *= len(stack)
-            if tuple(shape) == like.shape and shape[axis] in lengths:
+            if tuple(shape) == like.shape and shape[axis] == size:
                 return jnp.moveaxis(_arrays.replicated(stack), 0, axis).reshape(shape)
         raise ValueError(
             f"With microbatches, aux{keystr(path)} must be floats to average, or have"

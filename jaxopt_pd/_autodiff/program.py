@@ -1,6 +1,7 @@
 """A traced function, and what is known of how it uses each input."""
 
 import functools
+import math
 from collections.abc import Collection, Iterable
 
 from jax.extend import core
@@ -8,7 +9,11 @@ from jax.extend import core
 from jaxopt_pd._autodiff import jaxprs, routes
 from jaxopt_pd._autodiff.hoist import hoist_lookups
 from jaxopt_pd._autodiff.reads import Lookup
+from jaxopt_pd._autodiff.routes import Route
 from jaxopt_pd._autodiff.survey import Use, survey
+
+# From this many numbers up, a pass over a leaf is a cost.
+LARGE = 2**18
 
 
 class Program:
@@ -23,15 +28,19 @@ class Program:
             self.uses[use.leaf].append(use)
 
     @functools.cached_property
-    def routes(self) -> list[list[routes.Route]]:
+    def routes(self) -> list[list[Route]]:
         return routes.routes(self.traced)
+
+    @functools.cached_property
+    def _loose_routes(self) -> list[list[Route]]:
+        return routes.routes(self.traced, loose=True)
 
     @functools.cached_property
     def _may_be_hoisted(self) -> set[int]:
         def is_in_the_way(use: Use) -> bool:
             return not isinstance(use.read, Lookup)
 
-        found = enumerate(routes.routes(self.traced, loose=True))
+        found = enumerate(self._loose_routes)
         return {
             leaf
             for leaf, each in found
@@ -40,6 +49,20 @@ class Program:
 
     def shape(self, leaf: int) -> tuple[int, ...]:
         return jaxprs.type_of(self.traced.jaxpr.invars[leaf]).shape
+
+    def is_likely_a_table(self, leaf: int) -> bool:
+        """Whether to try for a sparse gradient of a leaf that a function reads first.
+
+        A layer's weights may reach a lookup too, as its bias does in `logits[labels]`.
+        They stay dense, for the stock optimizer that is likely to train them.
+        """
+        shape, found = self.shape(leaf), self._loose_routes[leaf]
+        is_looked_up = not all(route.is_constant for route in found)
+        if math.prod(shape) >= LARGE:
+            read = sum(route.slice_size for route in found)
+            return is_looked_up or 0 < routes.WINDOWS * read <= math.prod(shape)
+        is_tall = len(shape) > 1 and shape[0] > math.prod(shape[1:])
+        return is_looked_up and (is_tall or bool(self.routes[leaf]))
 
     def lookups(self, leaf: int) -> list[Use]:
         """The lookups of a leaf. Indexing by constants alone does not make a table."""

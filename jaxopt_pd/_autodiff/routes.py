@@ -1,6 +1,7 @@
 """Which parameters feed a lookup, and by what route.
 
-It is a judgement from sizes, for warnings and to spare work. No number rests on it.
+It is a judgement from sizes. It decides which leaves `grad` tries to make sparse, and
+which get a warning. A wrong judgement changes the form of a gradient, never its value.
 """
 
 import math
@@ -17,8 +18,9 @@ from jaxopt_pd._autodiff import jaxprs
 # A piece of a parameter with so many numbers may be a table itself.
 _TABLE_SIZE = 2**13
 # A window of rows is a lookup if so many fit into what it is cut from.
-_WINDOWS = 16
+WINDOWS = 16
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+_MAKE_ONE_HOT = ("eq", "convert_element_type", "broadcast_in_dim", "reshape")
 # Their jaxprs combine two numbers, and are not called on the operands.
 _COMBINERS = ("scatter", "reduce", "select_and")
 
@@ -30,6 +32,7 @@ class Route(NamedTuple):
 
     operations: Operations
     slice_size: int
+    is_constant: bool = False
 
 
 class _Flow(NamedTuple):
@@ -37,6 +40,7 @@ class _Flow(NamedTuple):
 
     leaves: Mapping[int, Operations] = {}
     is_activation: bool = False
+    is_one_hot: bool = False  # or the range that one is made from
 
 
 def routes(traced: core.ClosedJaxpr, *, loose: bool = False) -> list[list[Route]]:
@@ -68,7 +72,9 @@ class _Search:
 
         for eqn in jaxpr.eqns:
             given = flows(eqn.invars)
-            if any(flow != _Flow() for flow in given):
+            if eqn.primitive.name == "iota":
+                env[eqn.outvars[0]] = _Flow(is_one_hot=True)
+            elif any(flow != _Flow() for flow in given) or jaxprs.is_inlined(eqn):
                 results = self._call(eqn, given) or self._visit(eqn, given)
                 env.update(zip(eqn.outvars, results, strict=True))
         return flows(jaxpr.outvars)
@@ -89,10 +95,16 @@ class _Search:
         return [_join(flows) for flows in zip(*each, strict=True)]
 
     def _visit(self, eqn: core.JaxprEqn, given: list[_Flow]) -> list[_Flow]:
-        sizes = list(map(_size, eqn.invars))
+        name, sizes = eqn.primitive.name, list(map(_size, eqn.invars))
+        if not any(flow.leaves or flow.is_activation for flow in given):
+            return [_Flow(is_one_hot=name in _MAKE_ONE_HOT)] * len(eqn.outvars)
+        if name == "dot_general" and any(flow.is_one_hot for flow in given):
+            for leaf, operations in _join(given).leaves.items():
+                row_size = math.prod(self._shapes[leaf][1:])
+                self.found[leaf].append(Route(operations, row_size))
         if slice_size := _slice_size(eqn, self._loose):
             for leaf, operations in given[0].leaves.items():
-                self.found[leaf].append(Route(operations, slice_size))
+                self.found[leaf].append(Route(operations, slice_size, name == "slice"))
             if slice_size < _TABLE_SIZE and not self._loose:
                 return [_Flow(is_activation=True)]
         if not self._loose:
@@ -100,7 +112,7 @@ class _Search:
                 x.is_activation and n > 1 for x, n in zip(given, sizes, strict=True)
             ):
                 return [_Flow(is_activation=True)] * len(eqn.outvars)
-            if eqn.primitive.name in _PRODUCTS:
+            if name in _PRODUCTS:
                 if not all(flow.leaves for flow in given) and not _mixes_rows(eqn):
                     return [_Flow(is_activation=True)]
                 pairs = zip(given, sizes, strict=True)
@@ -133,7 +145,8 @@ def _dtype(var: core.Var) -> jnp.dtype:
 
 def _join(flows: Sequence[_Flow]) -> _Flow:
     leaves = {leaf: x for flow in reversed(flows) for leaf, x in flow.leaves.items()}
-    return _Flow(leaves, any(flow.is_activation for flow in flows))
+    is_one_hot = all(flow.is_one_hot for flow in flows)
+    return _Flow(leaves, any(flow.is_activation for flow in flows), is_one_hot)
 
 
 def _through(eqn: core.JaxprEqn, flow: _Flow) -> _Flow:
@@ -152,7 +165,5 @@ def _slice_size(eqn: core.JaxprEqn, loose: bool) -> int:
     shape, result = jaxprs.operand_shapes(eqn)[0], jaxprs.type_of(eqn.outvars[0])
     sizes = eqn.params.get("slice_sizes", result.shape)
     picks_one = any(size == 1 < n for size, n in zip(sizes, shape, strict=True))
-    is_window = bool(shape) and sizes[0] * (2 if loose else _WINDOWS) <= shape[0]
-    is_permutation = result.size == math.prod(shape)
-    is_lookup = (picks_one or is_window) and (loose or not is_permutation)
-    return math.prod(sizes) if is_lookup else 0
+    is_window = bool(shape) and sizes[0] * (2 if loose else WINDOWS) <= shape[0]
+    return math.prod(sizes) if picks_one or is_window else 0

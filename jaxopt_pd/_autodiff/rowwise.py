@@ -14,10 +14,9 @@ import jax.ad_checkpoint
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxopt_pd import _arrays, _borrowed
+from jaxopt_pd import _arrays, _borrowed, _kernels
 from jaxopt_pd._autodiff import jaxprs
 from jaxopt_pd._autodiff.jaxprs import Body, type_of
-from jaxopt_pd._rows.row_function import call_on_rows, row_function_p
 
 # For each operand, its axis that runs along an axis of the result. None if it has none,
 # so that all positions share it.
@@ -58,8 +57,8 @@ def origins(eqn: core.JaxprEqn, axis: int, *, in_rule: bool = False) -> Origins 
         return _of_product(params["dimension_numbers"], shapes)[axis]
     if name == "gather":
         return _of_gather(params, shapes[0], axis)
-    if eqn.primitive is row_function_p:
-        return [axis, *[None] * len(shapes[1:])] if axis == params["axis"] else None
+    if function := _kernels.row_function_of(eqn):
+        return [axis, *[None] * len(shapes[1:])] if axis == function.axis else None
     if jaxprs.is_inlined(eqn):
         return _of_body(jaxprs.bodies(eqn)[0], axis, in_rule)
     if name == _borrowed.CUSTOM_JVP:
@@ -181,10 +180,8 @@ def on_one_position(
         if eqn.primitive.name != name:
             return operands
         return [jax.ad_checkpoint.checkpoint_name(operands[0], params["name"])]
-    if eqn.primitive is row_function_p:
-        return [
-            call_on_rows(params["name"], params["function"], params["axis"], *operands)
-        ]
+    if function := _kernels.row_function_of(eqn):
+        return [function(*operands)]
     if jaxprs.is_inlined(eqn):
         return _run(jaxprs.bodies(eqn)[0], axes, *operands)
     if name == _borrowed.CUSTOM_JVP:

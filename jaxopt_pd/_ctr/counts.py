@@ -138,6 +138,7 @@ def age(
     ledger: Ledger,
     has_weight: jax.Array,
     is_broken: jax.Array,
+    is_frozen: ArrayLike,
     is_free: jax.Array | None,
     coefficients: jax.Array,
     decay: ArrayLike,
@@ -163,7 +164,7 @@ def age(
         is_last = _arrays.positions(len(is_free)) == len(is_free) - 1
         evicted |= ~is_present | (is_free & is_counted)
         evicted &= ~(is_free & is_last)
-    evicted |= is_broken
+    evicted = (evicted | is_broken) & jnp.logical_not(is_frozen)
     present, kept = is_present.astype(jnp.int32), (~evicted).astype(jnp.int32)
     earned = jnp.minimum(tags.has_embedding, 1)
     tags = Tags(

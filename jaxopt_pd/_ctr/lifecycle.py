@@ -6,15 +6,15 @@ from typing import Any, NamedTuple, TypeVar, overload
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import keystr
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.optimizer import CtrState
 from jaxopt_pd._ctr.stats import ctr_states, is_ledger, with_ledgers
-from jaxopt_pd._ctr.table import is_table
-from jaxopt_pd._optim import layout, matching, vocabularies
+from jaxopt_pd._ctr.table import FeatureTable, is_table
+from jaxopt_pd._optim import freezing, layout, matching, vocabularies
 
 _Vocabularies = TypeVar("_Vocabularies")
 
@@ -62,7 +62,7 @@ def shrink(
     An evicted row is as if never seen: its weights are zero and all its optimizer state
     is fresh. If it earns a vector again, that is a new draw. A row whose weights or
     state are not finite is evicted too. Each call also ages the rows, which Paddle does
-    in its daily save.
+    in its daily save. A row that `freeze_rows` protects is never evicted.
 
     No score evicts a pretrained row during its first `max_unseen` calls, unless
     `with_feature_stats` has given it counts. Pretrained is a row whose vector was not
@@ -135,6 +135,12 @@ def _steps(ctr: CtrState) -> jax.Array:
     return functools.reduce(jnp.maximum, found, jnp.int32(0))
 
 
+def _is_frozen(first_state: optax.OptState, table: KeyPath) -> ArrayLike:
+    paths = ((*table, GetAttrKey(part)) for part in FeatureTable._fields)
+    masks = (x for path in paths for x in freezing.frozen_rows(first_state, path))
+    return functools.reduce(jnp.logical_or, masks, False)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _shrink(
     init: optax.TransformInitFn,
@@ -160,6 +166,7 @@ def _shrink(
 
     ledgers, evicted, verdicts, by_path = {}, {}, {}, dict(named)
     free = dict(zip(by_path, is_free, strict=True))
+    first = init(params)
     for ctr in ctr_states(state):
         for path, ledger in jax.tree.leaves_with_path(ctr.ledgers, is_leaf=is_ledger):
             each = map(_arrays.any_in_row, broken[path])
@@ -168,6 +175,7 @@ def _shrink(
                 ledger,
                 by_path[path].weight != 0,
                 is_broken,
+                _is_frozen(first, path),
                 free[path],
                 ctr.coefficients,
                 *settings,

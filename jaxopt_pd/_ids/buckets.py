@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxopt_pd import _arrays, _kernels
+from jaxopt_pd._random import scrambled
 
 FURTHER = -2  # in place of a row
 _SLOTS = 5
@@ -28,17 +29,10 @@ def empty(num_rows: int) -> jax.Array:
     return jnp.zeros(shape(num_rows), jnp.uint32)
 
 
-def _mix(x: jax.Array) -> jax.Array:
-    """The finalizer of MurmurHash3."""
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
-
-
 def hash_of(packed: jax.Array, number: int) -> jax.Array:
     """One of a family of 32-bit hashes."""
     offset = np.uint32((number + 1) * 0x9E3779B9 % 2**32)
-    return _mix(_mix(packed[..., 1] + offset) ^ packed[..., 0])
+    return scrambled(scrambled(packed[..., 1] + offset) ^ packed[..., 0])
 
 
 def _home(buckets: jax.Array, packed: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """The few operations that touch a table or group ids. All others are built on them."""
 
 from jaxopt_pd._kernels.chunks import in_chunks, in_whole_chunks, is_worth_chunks
-from jaxopt_pd._kernels.operation import stand_in_for
+from jaxopt_pd._kernels.operation import RowFunction, row_function_of, stand_in_for
 from jaxopt_pd._kernels.pooled import Pooled, add_merged, add_pooled, merge_pooled
 from jaxopt_pd._kernels.pooling import pool, pool_at_once, pool_from, pool_p
 from jaxopt_pd._kernels.repeats import (
@@ -18,6 +18,7 @@ from jaxopt_pd._kernels.tables import add, fetch, look_up, put, put_distinct, ta
 __all__ = [
     "Pooled",
     "Repeats",
+    "RowFunction",
     "add",
     "add_merged",
     "add_pooled",
@@ -38,6 +39,7 @@ __all__ = [
     "pool_p",
     "put",
     "put_distinct",
+    "row_function_of",
     "running_count",
     "stand_in_for",
     "sum_by",

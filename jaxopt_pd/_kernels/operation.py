@@ -13,17 +13,15 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jaxopt_pd import _checks
+from jaxopt_pd._kernels import primitive
 from jaxopt_pd._kernels.compiled import choice
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Flat = Callable[..., list[jax.Array]]
-Lowered = Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]
-operation_p = core.Primitive("operation")
-operation_p.multiple_results = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,12 +43,29 @@ class Operation(Generic[Arguments, Result]):
         return _call(self, tuple(options.items()), _checks.is_tracing(), trees)
 
 
+class RowFunction(NamedTuple):
+    """A function that treats each slice along `axis` alike, and on its own.
+
+    `grad` sees that for itself in plain arithmetic. It cannot in a `custom_vjp`, or
+    where all slices together choose between two ways to the same result.
+    """
+
+    name: str
+    function: Callable[..., jax.Array]  # It keeps `axis` in place, at any length.
+    axis: int
+
+    def __call__(self, x: jax.Array, *shared: jax.Array) -> jax.Array:
+        ways = _Ways(jax.make_jaxpr(self.function)(x, *shared), None, on_rows=self)
+        return operation_p.bind(x, *shared, ways=ways)[0]
+
+
 class _Ways(NamedTuple):
     """An operation on flat arrays of known types."""
 
     traced: core.ClosedJaxpr
     on_accelerators: Flat | None
     compiled: Flat | None = None
+    on_rows: RowFunction | None = None
 
     def definition(self, *arrays: jax.Array) -> list[jax.Array]:
         return list(core.jaxpr_as_fun(self.traced)(*arrays))
@@ -86,26 +101,24 @@ def stand_in_for(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
 
     `grad` reads it in the operation's place, and so sees the lookups inside.
     """
-    is_open = eqn.primitive is operation_p and not eqn.params["ways"].on_accelerators
-    return eqn.params["ways"].traced if is_open else None
+    ways = eqn.params["ways"] if eqn.primitive is operation_p else None
+    return ways.traced if ways and not (ways.on_accelerators or ways.on_rows) else None
 
 
-def _lower_for_a_cpu(
-    context: mlir.LoweringRuleContext, *values: mlir.ir.Value, ways: _Ways
-) -> Lowered:
-    way = ways.definition
-    if ways.compiled:
-        way = choice.first_that_runs(context, ways.compiled, way)
-    return mlir.lower_fun(way)(context, *values)
+def row_function_of(eqn: core.JaxprEqn) -> RowFunction | None:
+    return eqn.params["ways"].on_rows if eqn.primitive is operation_p else None
 
 
-def _lower_for_an_accelerator(
-    context: mlir.LoweringRuleContext, *values: mlir.ir.Value, ways: _Ways
-) -> Lowered:
+def _on_a_cpu(context: mlir.LoweringRuleContext, *, ways: _Ways) -> Flat:
+    if ways.compiled is None:
+        return ways.definition
+    return choice.first_that_runs(context, ways.compiled, ways.definition)
+
+
+def _on_an_accelerator(context: mlir.LoweringRuleContext, *, ways: _Ways) -> Flat:
     lengths = (n for x in ways.traced.in_avals for n in jnp.shape(x))
     is_open = any(map(jax.export.is_symbolic_dim, lengths))
-    way = ways.definition if is_open else ways.on_accelerators or ways.definition
-    return mlir.lower_fun(way)(context, *values)
+    return ways.definition if is_open else ways.on_accelerators or ways.definition
 
 
 def _batch(
@@ -133,12 +146,13 @@ def _jvp(
     arrays: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], *, ways: _Ways
 ) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
     moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
-    _, changes = jax.jvp(
+    results, changes = jax.jvp(
         _function_of(moving, arrays, ways),
         [arrays[i] for i in moving],
         [tangents[i] for i in moving],
     )
-    return operation_p.bind(*arrays, ways=ways), [
+    # A row function has computed its result on the way to its derivative.
+    return results if ways.on_rows else operation_p.bind(*arrays, ways=ways), [
         ad.Zero(x.to_tangent_aval()) if change.dtype == jax.dtypes.float0 else change
         for x, change in zip(ways.traced.out_avals, changes, strict=True)
     ]
@@ -155,10 +169,14 @@ def _transpose(
     return [found.get(i) for i in range(len(arrays))]
 
 
-operation_p.def_impl(lambda *arrays, ways: ways.definition(*arrays))
-operation_p.def_abstract_eval(lambda *_, ways: ways.traced.out_avals)
-mlir.register_lowering(operation_p, _lower_for_an_accelerator)
-mlir.register_lowering(operation_p, _lower_for_a_cpu, "cpu")
-batching.primitive_batchers[operation_p] = _batch
-ad.primitive_jvps[operation_p] = _jvp
-ad.primitive_transposes[operation_p] = _transpose
+operation_p = primitive.define(
+    "operation",
+    multiple_results=True,
+    eagerly=lambda *arrays, ways: ways.definition(*arrays),
+    result_type=lambda *_, ways: ways.traced.out_avals,
+    on_a_cpu=_on_a_cpu,
+    elsewhere=_on_an_accelerator,
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+)

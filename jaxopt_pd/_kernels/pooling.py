@@ -12,17 +12,14 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jax.typing import DTypeLike
 
 from jaxopt_pd import _arrays
-from jaxopt_pd._kernels import chunks, tables
+from jaxopt_pd._kernels import chunks, primitive, tables
 from jaxopt_pd._kernels.compiled import calls, choice
-from jaxopt_pd._kernels.operation import Lowered
 
 Read = Callable[[jax.Array], jax.Array]
-pool_p = core.Primitive("pool")
 
 
 class _Options(TypedDict):
@@ -119,11 +116,9 @@ def _by_kernel(
     return pool_from(read, ids, weights, by_column=True)
 
 
-def _lower_for_a_cpu(
-    context: mlir.LoweringRuleContext,
-    *values: mlir.ir.Value,
-    **options: Unpack[_Options],
-) -> Lowered:
+def _on_a_cpu(
+    context: mlir.LoweringRuleContext, **options: Unpack[_Options]
+) -> Callable[..., jax.Array]:
     table, ids = (cast(jax.core.ShapedArray, x) for x in context.avals_in[:2])
     row_size = math.prod(table.shape[1:])
     way = functools.partial(pool_at_once, **options)
@@ -131,7 +126,7 @@ def _lower_for_a_cpu(
     if chunks.is_worth_chunks(ids.size, row_size) and ids.shape[-1] > 1:
         ways = (functools.partial(x, **options) for x in (_by_kernel, _by_column))
         way = choice.first_that_runs(context, *ways)
-    return mlir.lower_fun(way, multiple_results=False)(context, *values)
+    return way
 
 
 @functools.partial(jax.jit, static_argnames=("fill", "casts"))
@@ -198,10 +193,14 @@ def _transpose(
     return [None, None, jnp.moveaxis(columns, 0, -1).astype(weights[0].aval.dtype)]
 
 
-pool_p.def_impl(_eagerly)
-pool_p.def_abstract_eval(_result_type)
-mlir.register_lowering(pool_p, mlir.lower_fun(pool_at_once, multiple_results=False))
-mlir.register_lowering(pool_p, _lower_for_a_cpu, "cpu")
-batching.primitive_batchers[pool_p] = _batch
-ad.primitive_jvps[pool_p] = _jvp
-ad.primitive_transposes[pool_p] = _transpose
+pool_p = primitive.define(
+    "pool",
+    multiple_results=False,
+    eagerly=_eagerly,
+    result_type=_result_type,
+    on_a_cpu=_on_a_cpu,
+    elsewhere=lambda _, **options: functools.partial(pool_at_once, **options),
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+)

@@ -126,6 +126,9 @@ class Leaf:
         dtype = (self.source if is_float else self.gradient).dtype
         if seed is not None and self.param is not None:
             step = _rounded(step, self.param, seed, dtype)
+        if self.is_inner and isinstance(step, Move) and step.low is not None:
+            # `sparse` may round it to the dtype of the weights, and so past a bound.
+            step = step.difference(self.shape.dtype)
         step = step.difference(dtype) if isinstance(step, Move) else step.astype(dtype)
         return _xla.rows_or_minus_zero(self.block.touched, step)
 

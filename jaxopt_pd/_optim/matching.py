@@ -4,7 +4,7 @@ Containers do not count. A restored tuple may be a list, and Flax NNX puts array
 variables, and turns a named tuple within a variable into a sorted dict.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -29,33 +29,23 @@ class Prefixes:
         self.given = jax.tree.leaves_with_path(tree, lambda x: x is None or is_leaf(x))
         self._by_name = {name_of(path): value for path, value in self.given}
 
-    def _above(self, path: KeyPath) -> Name | None:
+    def above(self, path: KeyPath) -> Name | None:
         name = name_of(path)
         prefixes = (name[:n] for n in range(len(name) + 1))
         return next((prefix for prefix in prefixes if prefix in self._by_name), None)
 
     def covers(self, path: KeyPath) -> bool:
-        return self._above(path) is not None
+        return self.above(path) is not None
 
     def at(self, path: KeyPath) -> Any:
         """The value at or above `path`, or None if there is none."""
-        prefix = self._above(path)
+        prefix = self.above(path)
         return None if prefix is None else self._by_name[prefix]
 
     def unused(self, paths: Iterable[KeyPath]) -> list[KeyPath]:
         """Where it holds a value, other than None, for none of `paths`."""
-        used = set(map(self._above, paths))
+        used = set(map(self.above, paths))
         return [at for at, x in self.given if x is not None and name_of(at) not in used]
-
-
-def is_under(prefix: Name, path: KeyPath) -> bool:
-    return name_of(path)[: len(prefix)] == prefix
-
-
-def prefix_among(names: Container[Name], path: KeyPath) -> Name | None:
-    """The one of `names` at or above `path`."""
-    name = name_of(path)
-    return next((name[:n] for n in range(len(name) + 1) if name[:n] in names), None)
 
 
 def _names(tree: object) -> list[Name]:

@@ -108,20 +108,14 @@ def reset_rows(
 
 
 def _for_each_leaf(values: object, paths: list[KeyPath]) -> list[object]:
-    def is_value(node: object) -> bool:
-        return node is None or _is_wrapped(node)
-
-    given = jax.tree.leaves_with_path(values, is_leaf=is_value)
-    by_name = {matching.name_of(path): value for path, value in given}
-    prefixes = [matching.prefix_among(by_name, path) for path in paths]
-    stray = [x for name, x in by_name.items() if name not in prefixes and x is not None]
-    if stray or None in prefixes:
+    given = matching.Prefixes(values, _is_wrapped)
+    if given.unused(paths) or not all(map(given.covers, paths)):
         raise ValueError(
             f"values must be a tree like params, {list(map(keystr, paths))}, or a"
-            f" prefix of it, got {[keystr(path) for path, _ in given]}. Give None for a"
-            " leaf to leave alone, and rows as an array."
+            f" prefix of it, got {[keystr(path) for path, _ in given.given]}. Give None"
+            " for a leaf to leave alone, and rows as an array."
         )
-    return [by_name[prefix] for prefix in prefixes if prefix is not None]
+    return list(map(given.at, paths))
 
 
 def _block(

@@ -41,9 +41,9 @@ def uses(
 ) -> tuple[list[Use], TreeDef]:
     """Each vocabulary in `given`, a tree like params, with the tables under it."""
     named, tree = jax.tree.flatten_with_path(given, is_leaf=_is_vocabulary)
-    found = []
+    found, prefixes = [], matching.Prefixes(given, _is_vocabulary)
     for path, vocabulary in named:
-        under = [x for x in tables if matching.is_under(matching.name_of(path), x)]
+        under = [x for x in tables if prefixes.above(x) == matching.name_of(path)]
         if not under or not _is_vocabulary(vocabulary):
             raise ValueError(
                 "vocabulary must be a Vocabulary, or a tree like params with one for"

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
 from jaxopt_pd._arrays import widen
-from jaxopt_pd._rows.row_function import call_on_rows
+from jaxopt_pd._kernels import RowFunction
 
 # Sums of powers within this factor of 1 are exact enough, and safe to divide by.
 _TAME = 1e15
@@ -68,7 +68,7 @@ def _jitted(x: jax.Array, max_norm: ArrayLike, p: float, axis: int) -> jax.Array
     if not x.size:
         return x
     function = functools.partial(_in_full_precision, p=p, axis=axis)
-    return call_on_rows("renorm", function, axis, x, jnp.asarray(max_norm))
+    return RowFunction("renorm", function, axis)(x, jnp.asarray(max_norm))
 
 
 def _in_full_precision(

@@ -5,7 +5,6 @@ It works on bits, since XLA may drop a cast to 16 bits and back.
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -42,7 +41,7 @@ def round_by_chance(
     """
     nearest, other = neighbours(x, dtype)
     seed = jnp.asarray(seed, jnp.uint32)
-    draw = jnp.where(seed == 0, 1, _random.fraction(jnp.stack([seed] * 2), x, ids))
+    draw = jnp.where(seed == 0, 1, _random.fraction(seed, x, ids))
     goes_on = draw * abs(other - nearest) < abs(x - nearest)
     return jnp.where(goes_on & jnp.isfinite(nearest), other, nearest)
 
@@ -52,12 +51,6 @@ def checksum(*arrays: jax.Array | None) -> jax.Array:
 
     def of(x: jax.Array) -> jax.Array:
         bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
-        return _scrambled(bits).sum(dtype=jnp.uint32)
+        return _random.scrambled(bits).sum(dtype=jnp.uint32)
 
     return sum((of(x) for x in arrays if x is not None), jnp.uint32(0))
-
-
-def _scrambled(x: jax.Array) -> jax.Array:
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16

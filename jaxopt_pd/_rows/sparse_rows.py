@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from jaxopt_pd._rows.parts import Add, Bags
 class Shortcuts:
     """What the leaves of a `SparseRows` hold, in the forms that are quick to work on.
 
-    They ride on the Python object, and are lost when it is flattened. The leaves are
+    They ride on the Python object, and are lost when its leaves are replaced. Those are
     computed from them at once, and JAX drops that work if nothing reads the leaves.
 
     Attributes:
@@ -42,6 +43,19 @@ class Shortcuts:
     is_written: jax.Array | None = None
     seed: ArrayLike = np.uint32(0)  # noqa: RUF009
     frozen_ids: jax.Array | None = None
+
+
+class _NumRows(int):
+    """The static part of the pytree. It compares as the number that it is.
+
+    Flax NNX takes a gradient apart and puts the very same leaves together again. That
+    gives back the `source` itself, with its shortcuts.
+    """
+
+    source: "weakref.ref[SparseRows]"
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -70,9 +84,8 @@ class SparseRows(guard.Refusing):
 
     advice = listing.ADVICE
     _listing: jax.Array
+    _values: jax.Array
     _shortcuts: Shortcuts | None = None
-    values: jax.Array
-    """What each entry adds."""
     num_rows: int
 
     def __init__(
@@ -89,17 +102,27 @@ class SparseRows(guard.Refusing):
         vars(self).update(vars(from_parts([Add(ids.reshape(-1), values)], num_rows)))
 
     def tree_flatten(self) -> tuple[tuple[jax.Array, jax.Array], int]:
-        return (self._listing, self.values), self.num_rows
+        num_rows = _NumRows(self.num_rows)
+        num_rows.source = weakref.ref(self)
+        return (self._listing, self._values), num_rows
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, jax.Array]], int]:
-        ids, values = GetAttrKey("ids"), GetAttrKey("values")
-        return [(ids, self._listing), (values, self.values)], self.num_rows
+        (ids, values), num_rows = self.tree_flatten()
+        return [(GetAttrKey("ids"), ids), (GetAttrKey("values"), values)], num_rows
 
     @classmethod
     def tree_unflatten(cls, num_rows: int, leaves: Sequence[Any]) -> "SparseRows":
+        rows = num_rows.source() if isinstance(num_rows, _NumRows) else None
+        if rows and rows._listing is leaves[0] and rows._values is leaves[1]:
+            return rows
         rows = object.__new__(cls)
-        (rows._listing, rows.values), rows.num_rows = leaves, num_rows
+        (rows._listing, rows._values), rows.num_rows = leaves, int(num_rows)
         return rows
+
+    @property
+    def values(self) -> jax.Array:
+        """What each entry adds."""
+        return self._values
 
     @property
     def ids(self) -> jax.Array:

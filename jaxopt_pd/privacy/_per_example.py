@@ -146,13 +146,13 @@ def _choose_form(
     uses = [use for use in program.uses[index] if use.operation != "stop_gradient"]
     shape = program.shape(index)
     if shape and not program.whole_reads(index):
-        advice.warn_if_stacked(program, index, name, examples)
+        advice.warn_if_rows_are_long(program, index, name, examples)
         return ExampleRows
     if len(shape) == 2 and all(use.read for use in uses):
         terms = sum(math.prod(use.loops) * use.read.terms for use in uses if use.read)
         if terms * sum(shape) < math.prod(shape):
             return ExampleFactors
-    advice.warn_if_dense(program, index, name, examples, can_choose=False)
+    advice.warn_if_dense(program, index, name, examples)
     return None
 
 

@@ -12,7 +12,14 @@ from jax import P, lax
 from jax.experimental import checkify
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical, dense, temp_bytes
+from tests.helpers import (
+    apply,
+    assert_close,
+    assert_identical,
+    dense,
+    is_rows,
+    temp_bytes,
+)
 
 RNG = np.random.default_rng(0)
 
@@ -166,27 +173,21 @@ own_gather.defvjp(
 
 N = 2**16
 WARNED = {
-    "scaled": ((N, 4), lambda t, i: (2 * t)[i], "mul.*tables="),
+    "pieces": ((N, 4), lambda t, i: t[jnp.tile(i, N)[:, None], i[None]], "pieces"),
+    "one hot": ((N, 4), lambda t, i: jax.nn.one_hot(i, N) @ t, "dot_general"),
+    "as many ids": ((N, 4), lambda t, i: (t - t.mean())[jnp.resize(i, N)], "reduce"),
     "transposed": ((4, N), lambda t, i: t.T[i], r"transpose.*\(65536, 4\)"),
     "columns": ((4, N), lambda t, i: t[:, i], r"\(65536, 4\)"),
-    "joined": ((N, 4), lambda t, i: jnp.vstack([t, t])[i], "concatenate.*tables="),
     "mapped": ((2, N, 4), lambda t, i: jax.vmap(lambda x: x[i])(t), r"\(131072, 4\)"),
     "scanned": ((2, N, 4), lambda t, i: lax.map(lambda x: x[i], t), r"scan.*\(131072"),
     "a field": ((2, N, 4), lambda t, i: t[1][i], r"\(131072, 4\)"),
     "custom_vjp": ((N, 4), own_gather, "custom_vjp"),
-    "mapped cond": (
-        (N, 4),
-        lambda t, i: jax.vmap(lambda j: lax.cond(j > 1, lambda: t[j], lambda: t[0]))(i),
-        "tables=",
-    ),
     "windows": (
         (N, 4),
         lambda t, i: jax.vmap(lambda j: lax.dynamic_slice_in_dim(t, j, 16))(i),
         "gather",
     ),
-    "offset": ((N, 4), lambda t, i: lax.dynamic_slice_in_dim(t, i[0], 16), "tables="),
     "adjacency": ((N, 4), lambda t, i: (jnp.eye(N) @ t)[i], "dot_general"),
-    "wide": ((N, 512), lambda t, i: t[:, 0][i] + t[:, 1:][i].sum(), "tables="),
     "centred": ((N, 4), lambda t, i: (t - t.mean(0)[None])[i], "reduce_sum"),
     "carried": (
         (N, 4),
@@ -194,7 +195,7 @@ WARNED = {
         "scan",
     ),
     "graph": ((N, 4), lambda t, i: t.at[i].add(t[i + 1])[i], "scatter"),
-    "frozen": ((N, 4), lambda t, i: lax.stop_gradient(t)[i], "stop_gradient.*tables="),
+    "frozen": ((N, 4), lambda t, i: lax.stop_gradient(t)[i], "no gradient.*tables="),
     "unread": ((N, 4), lambda t, i: 1.0 * i, "not read.*tables="),
 }
 
@@ -233,6 +234,20 @@ def test_the_large_matrices_of_a_classifier_are_no_tables():
         each = lambda *xs: jpd.per_example_grad(loss)(*xs, mask=None)
         jax.eval_shape(each, params, *batch)
     assert not caught
+
+
+def test_small_tables_are_sparse_after_a_function_and_layers_stay_dense():
+    def loss(p, ids, x):
+        logits = (x @ p["kernel"] + p["bias"])[jnp.arange(3), ids]
+        halves = p["large"][:512].sum() * p["large"][512:].sum()
+        rows = (p["table"] @ p["projection"])[ids].sum() + jnp.exp(p["weight"])[ids]
+        return (logits + rows).sum() + halves + p["places"][:4].sum()
+
+    shapes = {"table": (100, 4), "weight": (100,), "projection": (4, 4), "bias": (9,)}
+    shapes |= {"kernel": (5, 9), "large": (1024, 512), "places": (100, 4)}
+    params = {name: struct(*shape) for name, shape in shapes.items()}
+    grads = jax.eval_shape(jpd.grad(loss), params, np.arange(3), struct(3, 5))
+    assert {name for name in shapes if is_rows(grads[name])} == {"table", "weight"}
 
 
 def test_a_layer_whose_output_is_indexed_keeps_its_factors():

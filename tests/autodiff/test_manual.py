@@ -37,8 +37,7 @@ def outcome(gradient, params=PARAMS):
     if not is_rows(found):
         return ["dense", "warns"][len(caught)]
     assert not caught
-    sizes = [x.size for x in jax.tree.leaves(found) if x.dtype == jnp.int32]
-    return "sparse" if any(sizes) else "no rows"
+    return "sparse" if found.values.size else "no rows"
 
 
 @pytest.mark.parametrize(("code", "expected"), CASES, ids=[c for c, _ in CASES])

@@ -122,7 +122,7 @@ def test_bad_input():
     with pytest.raises(ValueError, match="must fit in int32"):
         jpd.grad(loss, microbatches=2)(PARAMS, IDS + 2**40, Y)
     weighted = lambda p, ids, by_class: logits(p, ids).mean() * by_class[0]
-    with pytest.warns(UserWarning, match="different lengths"):
+    with pytest.raises(ValueError, match=r"as long as the batch.*\(2,\)"):
         jpd.grad(weighted, microbatches=2)(PARAMS, IDS, np.ones(2))
     for aux in (lambda y: jnp.outer(y, y), lambda y: jnp.tile(y, 2), jnp.argmax):
         with_aux = lambda p, ids, y, aux=aux: (loss(p, ids, y), aux(y))
@@ -131,11 +131,13 @@ def test_bad_input():
 
 
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
-def test_one_key_goes_to_each_piece_and_several_are_split(make):
+def test_each_piece_has_a_key_of_its_own(make):
     noisy = lambda w, x, a, b: (
         w * x.mean() * jax.random.normal(a) + jax.random.normal(b[0])
     )
     one, two = make(0), jax.random.split(make(1))
     value, grads = jpd.value_and_grad(noisy, microbatches=2)(0.0, np.ones(8), one, two)
-    expected = jax.vmap(jax.random.normal)(two).mean(), jax.random.normal(one)
-    assert_close((value, grads), expected)
+    expected = [
+        jax.vmap(jax.random.normal)(x).mean() for x in (two, jax.random.split(one))
+    ]
+    assert_close([value, grads], expected)

@@ -70,14 +70,15 @@ WRAPPERS = {
 }
 KINDS = "ftrl", "bounded_chain", "average_weights", "ctr_optimizer", "dpsgd"
 KINDS += ("lazy_dpsgd",)
-nestings = st.lists(st.sampled_from(sorted(WRAPPERS)), max_size=2)
+NAMES = st.sampled_from(sorted(WRAPPERS))
+nestings = st.lists(NAMES, max_size=2)
 
 
 @pytest.mark.parametrize(
     "entry", [x for x in REGISTRY if x.name in KINDS], ids=lambda entry: entry.name
 )
 @settings(max_examples=4)
-@given(nestings, nestings.filter(len), nestings, st.booleans())
+@given(nestings, st.tuples(NAMES, NAMES), nestings, st.booleans())
 def test_no_nesting_changes_a_step(entry, of_grad, of_update, of_both, may_skip):
     tx, (params, state) = entry.make(), entry.baseline()
 

@@ -86,3 +86,26 @@ def test_bad_input():
         jpd.freeze_rows({"tabel": MASK}).update(grads, ())
     with pytest.raises(ValueError, match="Chain it before sparse"):
         jpd.sparse(jpd.freeze_rows(MASK)).init(PARAMS)
+
+
+@pytest.mark.parametrize("grad", [jpd.grad, jax.grad])
+@pytest.mark.parametrize("clips", [False, True])
+def test_frozen_rows_of_a_show_click_table_never_change(grad, clips):
+    # Row 0 is pretrained and never shown, row 1 empty and often shown, row 2 trains.
+    table = jpd.FeatureTable.zeros(4, 2)
+    table = jax.tree.map(lambda x: x.at[0].set(1), table)
+    clip = [jpd.sparse(optax.clip_by_global_norm(1.0))] * clips
+    freeze = jpd.freeze_rows([True, True, False, False])
+    tx = optax.chain(freeze, *clip, jpd.ctr_optimizer(KEY, threshold=1.0))
+    seen = jpd.Impressions([1, 2], clicks=[1, 1])
+
+    @jax.jit
+    def step(params, state):
+        grads = grad(lambda t: t.weight[seen.ids].sum() + t.embedding[seen.ids].sum())
+        return apply(tx, grads(params), state, params, impressions=seen)
+
+    params, state = step(*step(table, tx.init(table)))
+    assert params.embedding[2].all()
+    for _ in range(4):
+        params, state = jpd.shrink(tx, params, state, max_unseen=2)
+    assert_identical(params, table)

@@ -100,7 +100,7 @@ def test_norms_and_collectives_do_not_count_ids():
     psum = lambda rows: jax.pmap(lambda _: jax.lax.psum(rows, "d"), "d")(jnp.zeros(1))
     for function in (optax.tree.norm, optax.tree.sum, psum):
         with pytest.raises((TypeError, ValueError), match="jaxopt_pd"):
-            jax.eval_shape(function, GRADS)
+            jax.jit(function).lower(GRADS)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def step(tx, loss, params, ids=IDS):
 
 LOSSES = {
     "index": (1, lambda p, i: p[0][i].std() + p[1][i].std()),
-    "a column": (1, lambda p, i: p[0][i[:, 1]].std() + p[1][i[:, 1]].std()),
+    "a column": (1, lambda p, i: p[0][i[:, 1:]].std() + p[1][i[:, 1:]].std()),
     "bags": (1, lambda p, i: sum(jpd.lookup(t, i, combiner="sum").std() for t in p)),
     "own bags": (1, lambda p, i: p[0][i].sum(1).std() + p[1][i].sum(1).std()),
     "other ids": (2, lambda p, i: p[0][i].std() + p[1][i + 1].std()),

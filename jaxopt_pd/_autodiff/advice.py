@@ -16,10 +16,10 @@ FIX = (
 )
 
 
-def obstacle(program: Program, leaf: int) -> str:
+def obstacle(program: Program, leaf: int, *, allow_frozen: bool = True) -> str:
     """Names what reads all of a leaf, and what stands between it and a lookup."""
     program = program.as_written
-    whole = program.whole_reads(leaf)
+    whole = program.whole_reads(leaf, allow_frozen=allow_frozen)
     route = max((r.operations for r in program.routes[leaf]), key=len, default=())
     route = [name for name in route if name not in whole]
     return ", and then ".join(", ".join(names) for names in (whole, route) if names)

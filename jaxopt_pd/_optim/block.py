@@ -140,8 +140,12 @@ def _rounded(
     """The step from `w` to a neighbour of where it leads."""
     old = _arrays.widen(w)
     move = step if isinstance(step, Move) else Move(old, old + step)
-    move = move._replace(new=half.round_by_chance(move.new, w.dtype, seed))
-    return jnp.where(jnp.isinf(old), 0, move.difference(dtype))
+    new = half.round_by_chance(move.new, w.dtype, seed)
+    if dtype.itemsize == 2:  # A step as large as its weight may have too few digits.
+        new = jnp.where(
+            half.neighbours(new - old, dtype)[0] == new - old, new, move.new
+        )
+    return jnp.where(jnp.isinf(old), 0, move._replace(new=new).difference(dtype))
 
 
 def leaves_of(

@@ -195,7 +195,11 @@ WARNED = {
         "scan",
     ),
     "graph": ((N, 4), lambda t, i: t.at[i].add(t[i + 1])[i], "scatter"),
-    "frozen": ((N, 4), lambda t, i: lax.stop_gradient(t)[i], "no gradient.*tables="),
+    "frozen": (
+        (N, 4),
+        lambda t, i: lax.stop_gradient(t)[::-1][i],
+        "no gradient.*tables=",
+    ),
     "unread": ((N, 4), lambda t, i: 1.0 * i, "not read.*tables="),
 }
 
@@ -238,7 +242,7 @@ def test_the_large_matrices_of_a_classifier_are_no_tables():
 
 def test_small_tables_are_sparse_after_a_function_and_layers_stay_dense():
     def loss(p, ids, x):
-        logits = (x @ p["kernel"] + p["bias"])[jnp.arange(3), ids]
+        logits = (x @ p["kernel"] + p["bias"][None])[jnp.arange(3), ids]
         halves = p["large"][:512].sum() * p["large"][512:].sum()
         rows = (p["table"] @ p["projection"])[ids].sum() + jnp.exp(p["weight"])[ids]
         return (logits + rows).sum() + halves + p["places"][:4].sum()
@@ -324,7 +328,6 @@ def with_a_stopped_metric(params, ids):
     return product(params, ids)[0], lax.stop_gradient(params["a"])[ids + 100].std()
 
 
-@pytest.mark.filterwarnings("ignore:.*stop_gradient")
 @pytest.mark.parametrize("loss", [stopped, with_a_metric, with_a_stopped_metric])
 @pytest.mark.parametrize("tables", [None, True])
 def test_a_table_read_without_a_gradient_is_not_copied(loss, tables):

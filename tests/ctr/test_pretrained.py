@@ -76,8 +76,8 @@ def test_counts_of_a_tree_of_tables():
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
 def test_an_evicted_feature_frees_its_row(wrap):
-    rows, vocab = jpd.Vocabulary.empty(3).assign(jpd.pack_ids(["a", "b", "c"]))
-    table = jpd.FeatureTable.zeros(3, 2)
+    rows, vocab = jpd.Vocabulary.empty(4).assign(jpd.pack_ids(["a", "b", "c"]))
+    table = jpd.FeatureTable.zeros(4, 2)
     table, state = show(table, TX.init(table), rows, [1, 0, 1])
     shrink = wrap(lambda *xs: jpd.shrink(TX, *xs[:2], vocabulary=xs[2]))
     table, state, vocab = shrink(table, state, vocab)
@@ -86,7 +86,10 @@ def test_an_evicted_feature_frees_its_row(wrap):
 
 
 def test_tables_have_a_vocabulary_each_or_share_one():
-    _, vocab = jpd.Vocabulary.empty(3).assign(jpd.pack_ids([7, 8, 9]))
+    _, vocab = jpd.Vocabulary.empty(3).assign(jpd.pack_ids([7, 8]))
+    vocab = vocab._replace(
+        calls=0 * vocab.calls, last_seen=0 * vocab.last_seen
+    )  # loaded
     assert jpd.shrink(*two_tables(), vocabulary=vocab)[2].idle.tolist() == [0, 0, -1]
     each = jpd.shrink(*two_tables(), vocabulary={"a": vocab, "b": vocab})[2]
     assert [each[name].idle.tolist() for name in "ab"] == [[0, -1, -1], [-1, 0, -1]]

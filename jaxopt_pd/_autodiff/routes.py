@@ -120,7 +120,9 @@ class _Search:
         leaves = _through(eqn, _join(given)).leaves
 
         def result(var: core.Var) -> _Flow:
-            least = {leaf: min(self._shapes[leaf], default=1) for leaf in leaves}
+            # A result no larger than a row no longer stands for the leaf.
+            shapes = {leaf: self._shapes[leaf] for leaf in leaves}
+            least = {leaf: min(x) if x[1:] else 1 for leaf, x in shapes.items()}
             fit = [x for x in leaves if self._loose or _size(var) > least[x]]
             is_float = _size(var) and jnp.issubdtype(_dtype(var), jnp.inexact)
             is_kept = is_float or self._loose

@@ -188,6 +188,7 @@ WARNED = {
         "gather",
     ),
     "adjacency": ((N, 4), lambda t, i: (jnp.eye(N) @ t)[i], "dot_general"),
+    "one column": ((4 * N,), lambda t, i: (t - t.mean())[i], "reduce_sum"),
     "centred": ((N, 4), lambda t, i: (t - t.mean(0)[None])[i], "reduce_sum"),
     "carried": (
         (N, 4),

@@ -11,17 +11,33 @@ _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
 Words = list[Any]  # sixteen uint32 arrays, all of JAX or all of NumPy
 
 
+def _quarter_round(*words: Any) -> Words:
+    x, steps = list(words), ((0, 1, 3, 16), (2, 3, 1, 12), (0, 1, 3, 8), (2, 3, 1, 7))
+    for total, term, mixed, places in steps:
+        x[total] = x[total] + x[term]
+        word = x[mixed] ^ x[total]
+        x[mixed] = word << places | word >> 32 - places
+    return x
+
+
 def _double_round(words: Words) -> Words:
     x = list(words)
     for slant in (0, 1):  # the columns, and then the diagonals
         for column in range(4):
             a, b, c, d = (4 * row + (column + slant * row) % 4 for row in range(4))
-            steps = (a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)
-            for total, term, mixed, places in steps:
-                x[total] = x[total] + x[term]
-                word = x[mixed] ^ x[total]
-                x[mixed] = word << places | word >> 32 - places
+            x[a], x[b], x[c], x[d] = _quarter_round(x[a], x[b], x[c], x[d])
     return x
+
+
+def _rounds_on_the_host(words: Words) -> Words:
+    """NumPy's time goes into its calls, so each takes all four columns."""
+    a, b, c, d = np.split(np.stack(words), 4)
+    left, across, right = ((np.arange(4) + shift) % 4 for shift in (1, 2, 3))
+    for _ in range(10):
+        a, b, c, d = _quarter_round(a, b, c, d)
+        a, b, c, d = _quarter_round(a, b[left], c[across], d[right])
+        b, c, d = b[right], c[across], d[left]
+    return [*a, *b, *c, *d]
 
 
 def block(key: jax.Array | np.ndarray, position: Sequence[Any]) -> Words:
@@ -31,7 +47,5 @@ def block(key: jax.Array | np.ndarray, position: Sequence[Any]) -> Words:
     if isinstance(zero, jax.Array):  # Written out, the rounds take minutes to compile.
         end = lax.fori_loop(0, 10, lambda _, words: _double_round(words), start)
     else:
-        end = start
-        for _ in range(10):
-            end = _double_round(end)
+        end = _rounds_on_the_host(start)
     return [a + b for a, b in zip(start, end, strict=True)]

@@ -89,12 +89,12 @@ def private(name: str, plan: jpd.privacy.Plan, runs: int) -> str:
     # The key lives in the state, so one compiled step serves every run.
     step, scores = _train.make_step(jpd.per_example_grad, make(jax.random.key(0))), []
     for run in range(runs):
-        keys = jax.random.split(jax.random.key(run), 4)
+        keys = jax.random.split(jax.random.key(run), 3)
         params = _model.init(keys[0], ROWS)
         tables = {leaf: name == "lazy_dpsgd" and leaf != "bias" for leaf in params}
         params = jpd.privacy.defer(params, tables, keys[1])
         state = make(keys[2]).init(params)
-        for rows, mask in plan.batches(keys[3]):
+        for rows, mask in plan.batches(jpd.privacy.insecure_key(run)):
             params, state = step(params, state, IDS[rows], LATE[rows], mask=mask)
         model, _ = jpd.privacy.release(params)
         scores.append(auc(TEST_LATE, _model.logits(model, TEST_IDS)))
@@ -114,7 +114,7 @@ def main() -> None:
         expected_batch_size=4096,
         steps=400,
         epsilon=1,
-        delta=1e-5,
+        delta=1e-6,
     )
     print("\n| Optimizer | Mean test AUC | Deviation over keys |\n| --- | --: | --: |")
     for name in ("dpsgd", "lazy_dpsgd"):

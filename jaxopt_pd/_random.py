@@ -7,7 +7,6 @@ checkpoint format can hold: two words for Threefry, or eight secret ones for Cha
 import enum
 import functools
 import math
-import secrets
 import statistics
 import zlib
 from collections.abc import Collection, Hashable, Sequence
@@ -17,15 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import get_opaque_trace_state
 from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from numpy.polynomial import Chebyshev, Polynomial
 
 from jaxopt_pd import _arrays, _chacha
 
-_NOT_TRACED = get_opaque_trace_state()
-_SECRET_WORDS = 8
+SECRET_WORDS = 8
 _DRAWS_A_BLOCK = 8
 # A leaf up to this size draws from ChaCha20 in runs of two lengths, so that all such
 # leaves share their compiled code. A larger one draws by row, as it may be sharded.
@@ -70,40 +67,8 @@ def key_data(key: chex.PRNGKey) -> jax.Array:
     return jax.random.bits(key, (2,), jnp.uint32)
 
 
-def secret_key() -> jax.Array:
-    """256 bits from the operating system, for noise and batches from ChaCha20.
-
-    Every private function takes it in place of a JAX key, whose 64 bits can be found by
-    trying them against rows that were never read. Each use of one key draws apart from
-    the others, so one key serves one whole run, and no other. On many hosts, give all
-    the key of the first with `multihost_utils.broadcast_one_to_all`.
-
-    Returns:
-        Eight uint32 words. Whoever has them can take the noise away.
-    """
-    if get_opaque_trace_state() != _NOT_TRACED:
-        raise RuntimeError(
-            "secret_key was called under jit, vmap or another transformation, where"
-            " every call would give the same key. Call it outside, and pass the key in."
-        )
-    return jnp.array(np.frombuffer(secrets.token_bytes(4 * _SECRET_WORDS), np.uint32))
-
-
 def is_secret(key: jax.Array | np.ndarray) -> bool:
-    return key.dtype == np.uint32 and key.ndim == 1 and len(key) >= _SECRET_WORDS
-
-
-def private_key_data(key: chex.PRNGKey) -> jax.Array:
-    """`key_data`, for a JAX key or a secret one."""
-    if np.shape(key) == (_SECRET_WORDS,) and getattr(key, "dtype", None) == np.uint32:
-        return jnp.array(key, copy=True)
-    try:
-        return key_data(key)
-    except TypeError:  # Its message would show the key.
-        raise TypeError(
-            "key must be from privacy.secret_key(), or one JAX random key, got"
-            f" {getattr(key, 'dtype', type(key).__name__)} of shape {np.shape(key)}."
-        ) from None
+    return key.dtype == np.uint32 and key.ndim == 1 and len(key) >= SECRET_WORDS
 
 
 def threefry(key: jax.Array, a: ArrayLike, b: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -141,7 +106,7 @@ def derive(
 
 def to_store(key: jax.Array) -> jax.Array:
     """A derived key, as long as the one that it came from."""
-    if len(key) <= _SECRET_WORDS:
+    if len(key) <= SECRET_WORDS:
         return key
     return _first_words(key)
 
@@ -149,12 +114,12 @@ def to_store(key: jax.Array) -> jax.Array:
 @jax.jit
 def _first_words(key: jax.Array) -> jax.Array:
     never_drawn = np.uint32(2**32 - 1)
-    return jnp.stack(block(key, never_drawn, never_drawn)[:_SECRET_WORDS])
+    return jnp.stack(block(key, never_drawn, never_drawn)[:SECRET_WORDS])
 
 
 def block(key: jax.Array | np.ndarray, a: ArrayLike, b: ArrayLike) -> _chacha.Words:
     """The sixteen words that a derived secret key has at the uint32 `(a, b)`."""
-    return _chacha.block(key[:_SECRET_WORDS], (a, b, *key[_SECRET_WORDS:]))
+    return _chacha.block(key[:SECRET_WORDS], (a, b, *key[SECRET_WORDS:]))
 
 
 @jax.jit

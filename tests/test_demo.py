@@ -24,7 +24,7 @@ def test_auc_is_the_mann_whitney_statistic():
 
 
 @pytest.mark.runs_long
-@pytest.mark.parametrize(("arguments", "least"), [([], 0.79), (["--epsilon=1"], 0.765)])
+@pytest.mark.parametrize(("arguments", "least"), [([], 0.79), (["--epsilon=1"], 0.775)])
 def test_it_reaches_its_auc(arguments, least, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["demo", *arguments])
     main()

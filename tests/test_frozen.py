@@ -21,11 +21,12 @@ import pytest
 from scipy import stats
 
 import jaxopt_pd as jpd
-from tests.conformance.registry import REGISTRY, batch, law
-from tests.helpers import assert_close, assert_identical
+from tests.conformance.registry import REGISTRY, SECRET, batch, law, loss
+from tests.helpers import assert_close, assert_identical, jit_apply
 
 FOLDER = pathlib.Path(__file__).parent / "frozen"
 ROWS = 16
+PLANNED = [entry for entry in REGISTRY if entry.name.startswith("plan_")]
 KEYS = [i**7 if i % 2 else f"text {i}" for i in range(290)]
 
 
@@ -49,6 +50,14 @@ def without_debt(table):
     return table._replace(paid=0 * table.paid, variance=0 * table.variance)
 
 
+def without_plan(state):
+    """The state that the bare optimizer would have."""
+    is_planned = lambda node: hasattr(node, "plan")
+    bare = jpd.privatize(1.0, 0.0, SECRET, expected_batch_size=1).init(0.0)
+    convert = lambda x: bare._replace(key=x.key, count=x.count) if is_planned(x) else x
+    return jax.tree.map(convert, state, is_leaf=is_planned)
+
+
 def resume(entry, params, state):
     """The model and the state after two steps without noise."""
     if entry.kind == "lazy":
@@ -56,14 +65,37 @@ def resume(entry, params, state):
     noise = "sigma" if entry.kind == "kernel" else "noise_multiplier"
     is_noisy = entry.is_private or entry.kind == "kernel"
     tx = entry.make(**{noise: 0.0}) if is_noisy else entry.make()
-    params, state = train(entry, tx, (params, state), range(4, 6))
+    params, state = train(entry, tx, (params, without_plan(state)), range(4, 6))
     return jax.tree.leaves((jpd.privacy.release(params)[0], state))
 
 
 @law()
 def test_a_checkpoint_trains_on_as_it_did_in_its_release(entry):
     with np.load(FOLDER / f"{entry.name}.resumed.npz") as recorded:
-        assert_close(resume(entry, *from_msgpack(entry)), list(recorded.values()))
+        expected = list(recorded.values())
+    if entry in PLANNED:  # The last leaf is the least multiplier, which was then 0.
+        assert expected.pop() == 0
+    assert_close(resume(entry, *from_msgpack(entry)), expected)
+
+
+@pytest.mark.parametrize("entry", PLANNED, ids=lambda entry: entry.name)
+def test_a_plan_takes_up_its_checkpoint(entry):
+    """No plan runs without noise, so it is held to the bare optimizer, which does."""
+    plan = jpd.privacy.plan(
+        num_examples=1000, expected_batch_size=20, steps=50, epsilon=1.0, delta=1e-5
+    )
+    name, (params, state) = entry.name.removeprefix("plan_"), from_msgpack(entry)
+    ids, y = batch(0, size=1000)
+    data, mask = next(plan.batches(state, data=(ids // 50 % ROWS, y)))
+    grads = jax.jit(jpd.per_example_grad(loss))(params, *data, mask=mask)
+    settings = 0.02, 1.0, plan.noise_multiplier, SECRET
+    bare = getattr(jpd, name)(*settings, expected_batch_size=20)
+    expected, _ = jit_apply(bare, grads, without_plan(state), params)
+    params, state = jit_apply(getattr(plan, name)(0.02, 1.0), grads, state, params)
+    assert_close(params, expected)
+    # The stored steps had less noise than the plan's, and are counted so.
+    run = {"sampling_rate": 0.02, "steps": 5, "delta": 1e-5}
+    assert plan.spent(state) == pytest.approx(jpd.privacy.epsilon(0.7, **run), 1e-3)
 
 
 def assert_other_formats_hold(name, expected, target, folder):

@@ -105,12 +105,6 @@ def test_secret_draws_are_the_quantiles_of_the_cipher_by_row():
     assert_close(_random.normal(key, np.zeros((1, 3, 11), "f4"), ids)[0], expected)
 
 
-def test_a_secret_key_is_256_bits_from_the_system(monkeypatch):
-    assert len({_random.secret_key().tobytes() for _ in range(9)}) == 9
-    monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(count)))
-    assert_identical(_random.secret_key(), SECRET)
-
-
 @pytest.mark.runs_long
 @pytest.mark.parametrize("axis_type", list(jax.sharding.AxisType)[:2], ids=str)
 def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type, monkeypatch):

@@ -18,7 +18,7 @@ def train(epsilon: float) -> None:
     (ids, late), validation, test = load_flights(2**31 - 2)  # No two share an id.
     plan = jpd.privacy.plan(
         num_examples=len(late),
-        expected_batch_size=4096,
+        expected_batch_size=8192,
         steps=800,
         epsilon=epsilon,
         delta=1e-6,
@@ -27,13 +27,13 @@ def train(epsilon: float) -> None:
     print(
         f"Late flights at epsilon {epsilon:g}, delta {plan.delta:g}: noise multiplier"
         f" {plan.noise_multiplier:.3f}. The key is fixed so that the run repeats; a"
-        " real run needs privacy.secret_key()."
+        " real run leaves it out."
     )
-    key = jax.random.key(0)
+    key = jpd.privacy.insecure_key(0)
     vocabulary, counts = plan.select_ids(key, jpd.pack_ids(ids), min_count=350)
     print(f"{vocabulary.size} ids were chosen")
-    # One more row, which is scaled by 0, serves the ids that were not.
-    scales = jnp.append(jnp.where(counts > _COMMON, _COMMON_SCALE, 1), 0)
+    # The last row, which is scaled by 0, serves the ids that were not.
+    scales = jnp.where(counts > _COMMON, _COMMON_SCALE, 1).at[-1].set(0)
 
     def rows_of(ids: np.ndarray) -> np.ndarray:
         return np.asarray(vocabulary.find(jpd.pack_ids(ids))) % len(scales)
@@ -49,7 +49,7 @@ def train(epsilon: float) -> None:
         return _model.loss(scaled(params), rows, late)
 
     tx = optax.chain(
-        plan.privatize(1.0, key), optax.adam(0.02), jpd.average_weights(0.99)
+        plan.privatize(1.0, key), optax.adam(0.025), jpd.average_weights(0.99)
     )
     params = _model.init(jax.random.key(1), len(scales), initial_range=0.1)
     state, step = tx.init(params), _train.make_step(jpd.per_example_grad, tx, loss)

@@ -17,7 +17,7 @@ from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import paddle_adagrad
 from jaxopt_pd._rules.rule import row_mean
-from jaxopt_pd.privacy._dpsgd import ENDLESS, PrivateState
+from jaxopt_pd.privacy._counter import Counter, PrivateState
 
 
 def heter_ps(
@@ -116,7 +116,7 @@ def dpsgd(
 
     def init(params: optax.Params) -> PrivateState:
         del params
-        return ENDLESS.init(_random.key_data(key))
+        return Counter().init(key)
 
     def update(
         updates: optax.Updates,
@@ -139,6 +139,6 @@ def dpsgd(
         leaves, tree = jax.tree.flatten(updates, is_leaf=is_guarded)
         weights = [None] * len(leaves) if params is None else tree.flatten_up_to(params)
         steps = map(step, range(len(leaves)), leaves, weights)
-        return tree.unflatten(steps), ENDLESS.advance(state)
+        return tree.unflatten(steps), Counter().advance(state)[1]
 
     return optax.GradientTransformationExtraArgs(init, update)

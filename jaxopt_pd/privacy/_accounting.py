@@ -3,7 +3,7 @@
 import collections
 import importlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,8 +14,7 @@ from jaxopt_pd.privacy._rdp import Phase
 
 Accountant = Literal["pld", "rdp"]
 # The range of one step's privacy loss grows without bound as the noise falls.
-_LEAST_NOISE = 0.25
-_MOST_NOISE = 1e6
+LEAST_NOISE = 0.25
 # Past so many distinct phases, their settings are rounded. Past the second, refused.
 _FEW_PHASES, _MOST_PHASES = 32, 400
 
@@ -61,7 +60,8 @@ def epsilon(
     Returns:
         An upper bound on epsilon. With `"pld"` it is within about 1 % of the least
         one. It may be looser where epsilon is below about `1e-9 * steps`, or where the
-        noise is below 1 and the sampling rate below 1e-5.
+        noise is below 1 and the sampling rate below 1e-5. Below a delta of 1e-15 it is
+        that of `"rdp"`.
 
     Examples:
         >>> run = dict(sampling_rate=256 / 60000, steps=14063, delta=1e-5)
@@ -133,40 +133,12 @@ def spend(phases: Iterable[Phase], delta: float, accountant: Accountant) -> floa
     if not phases:
         return 0.0
     least = min(phase.noise for phase in phases)
-    if accountant == "pld" and 0 < least < _LEAST_NOISE:
+    if accountant == "pld" and 0 < least < LEAST_NOISE:
         raise ValueError(
-            f'noise_multiplier must be at least {_LEAST_NOISE} for accountant="pld",'
+            f'noise_multiplier must be at least {LEAST_NOISE} for accountant="pld",'
             f' got {least}. Use accountant="rdp".'
         )
     if least < 1e-100:
         return math.inf
     account = _pld.epsilon if accountant == "pld" else _rdp.epsilon
     return account(_few(phases), float(delta))
-
-
-def calibrate(target: float, spend: Callable[[float], float]) -> float:
-    """The least noise multiplier, to a thousandth, that spends at most `target`."""
-    from scipy import optimize
-
-    tried: dict[float, float] = {}
-
-    def excess(noise: float) -> float:
-        if noise not in tried:
-            tried[noise] = spend(noise) - float(target)
-        return tried[noise]
-
-    high = next((n for n in (16.0, 1024.0, _MOST_NOISE) if excess(n) <= 0), None)
-    if high is None:
-        raise ValueError(
-            f"No noise reaches epsilon={target} at this delta with this accountant."
-            " Raise epsilon or delta."
-        )
-    # Halving from above keeps clear of small noise, which is slow to account for.
-    while excess(high / 2) <= 0:
-        high /= 2
-        if high <= _LEAST_NOISE:
-            return high
-    # dp-accounting's own search fixes the grid before it knows the noise.
-    optimize.brentq(excess, high / 2, high, xtol=high / 2000)
-    # The root may lie on either side, so the answer is a noise that was checked.
-    return min(noise for noise, over in tried.items() if over <= 0)

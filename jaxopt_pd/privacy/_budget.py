@@ -1,8 +1,8 @@
 """Holding a run to its plan, by the state that counts its steps."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,17 @@ import optax
 
 from jaxopt_pd import _checks
 from jaxopt_pd._optim import layout
-from jaxopt_pd.privacy._clipping import ClippedSum
+from jaxopt_pd.privacy import _keys, _sampling
+from jaxopt_pd.privacy._counter import Counter
+
+# In place of the least multiplier, once a run has met a batch that was not its own.
+_HALTED = -1.0
+_WRONG_BATCH = (
+    "Take batches from plan.batches(state), with the latest state, and use each once"
+    " and in order. Clip each line of a batch once: sampled negatives and several tasks"
+    " go inside the loss of one example, a user's examples stay in one line, for"
+    " per_user_grad, and a batch that is split over devices needs axis_name=."
+)
 
 
 class PlannedState(NamedTuple):
@@ -24,62 +34,43 @@ class PlannedState(NamedTuple):
     plan: dict[str, jax.Array]
 
 
-@dataclasses.dataclass
-class Served:
-    """What a plan has given out in this process, by which it knows a misuse of it."""
-
-    lengths: set[int] = dataclasses.field(default_factory=set)  # of its batches
-    examples_a_user: set[int] = dataclasses.field(default_factory=set)
-    selections: set[int] = dataclasses.field(default_factory=set)
-
-    def check(self, total: ClippedSum) -> None:
-        """Warns of gradients that cannot be those of a batch as it was given."""
-        origin, units = total.origin, total.tally.units
-        if not self.lengths:
-            return
-        if self.examples_a_user and origin.examples_a_user not in self.examples_a_user:
-            _checks.warn(
-                "The plan's batches are of users, and grads are not those of"
-                " per_user_grad on all of each user's examples. Unless a user is"
-                " clipped once, no user is protected. Split a batch along its users"
-                " alone."
-            )
-        elif units not in self.lengths and (
-            units > max(self.lengths)
-            or any(units and not units % n for n in self.lengths)
-        ):
-            _checks.warn(
-                f"grads are those of {units} units, and the plan's batches have"
-                f" {sorted(self.lengths)}. A unit that is clipped twice, as with a line"
-                " for each negative or each task, voids the guarantee. Do that work"
-                " inside the loss of one example."
-            )
-        elif not origin.is_masked:
-            _checks.warn(
-                "grads have had no mask, and the plan's batches are padded: padding"
-                " would count as example 0 many times, which voids the guarantee. Give"
-                " the batch's mask to per_example_grad, or to update."
-            )
-
-
 class Progress(NamedTuple):
-    key: jax.Array
+    key: np.ndarray
     count: int  # pyright: ignore[reportIncompatibleMethodOverride]
     least_multiplier: float
 
 
-@dataclasses.dataclass(frozen=True)
-class Budget:
-    """The `Counter` of a run that ends with its plan."""
+class Budget(Counter):
+    """Takes a step only on the plan's batch for it, and none after the last."""
 
-    name: str
     steps: int
-    noise_multiplier: float
-    served: Served
 
-    def init(self, key: jax.Array) -> PlannedState:
+    def __init__(self, name: str, steps: int, noise_multiplier: float) -> None:
+        self.name, self.noise_multiplier = name, noise_multiplier
+        self.steps = steps  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def check_key(self, key: Any) -> None:
+        if key is not None:
+            _keys.check_for_a_plan(key)
+
+    def init(self, key: chex.PRNGKey | None) -> PlannedState:
+        key = _keys.for_a_run(key)
+        _keys.uses_of(key).inits += 1
         plan = {self.name: jnp.array(self.noise_multiplier, jnp.float32)}
         return PlannedState(key, jnp.zeros((), jnp.int32), plan)
+
+    def object_to(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+    def check(self, state: Any, tag: jax.Array | None) -> None:
+        self._check_name(state)
+        if tag is None:
+            raise ValueError(
+                "grads must come unchanged from per_example_grad, per_user_grad or"
+                " privacy.clipped_sum, with the mask that plan.batches gave, got plain"
+                " arrays, no mask, or other booleans. A mask stays the plan's through"
+                " reshape, slices, mask & x and jax.tree.map, but not through asarray."
+            )
 
     def _check_name(self, state: Any) -> None:
         names = list(state.plan) if isinstance(state, PlannedState) else ["no plan"]
@@ -90,11 +81,36 @@ class Budget:
                 " several with privacy.epsilon."
             )
 
-    def check(self, state: Any, total: ClippedSum) -> None:
-        self._check_name(state)
-        if not _checks.is_traced(state.count):
-            self._warn_if_over(int(state.count) + 1)
-        self.served.check(total)
+    def advance(
+        self, state: PlannedState, tag: jax.Array | None = None
+    ) -> tuple[jax.Array, PlannedState]:
+        count, least = jnp.asarray(state.count), state.plan[self.name]
+        own = _sampling.tags(_sampling.key_of(state.key), self.name, count)
+        is_over = count >= self.steps
+        # A halt is for good. Which later batches fit might tell of their examples.
+        halts = (least == _HALTED) | (~is_over & (tag != own))
+        if not _checks.is_traced(halts):
+            self._check_goes_on(state.key, int(count), float(least))
+            if halts:
+                raise ValueError(
+                    f"grads are not those of the plan's batch for step {count}."
+                    f" {_WRONG_BATCH}"
+                )
+            self._warn_if_over(int(count) + 1)
+        least = jnp.where(halts, _HALTED, jnp.minimum(least, self.noise_multiplier))
+        count = jnp.where(halts, count, jnp.asarray(optax.safe_increment(count)))
+        return ~halts & ~is_over, PlannedState(state.key, count, {self.name: least})
+
+    def _check_goes_on(
+        self, key: jax.Array | np.ndarray, count: int, least: float
+    ) -> None:
+        _keys.check_not_blank(key)
+        if least == _HALTED:
+            raise ValueError(
+                f"The run halted at step {count}, where grads were not those of the"
+                f" plan's batch, and has used no data since. {_WRONG_BATCH} Then start"
+                " again, or from an earlier checkpoint."
+            )
 
     def _warn_if_over(self, count: int) -> None:
         if count > self.steps:
@@ -102,14 +118,6 @@ class Budget:
                 f"The plan ended after {self.steps} steps, and the run is at step"
                 f" {count}. Later updates are zero, and use no data."
             )
-
-    def goes_on(self, state: PlannedState) -> jax.Array:
-        return state.count < self.steps
-
-    def advance(self, state: PlannedState) -> PlannedState:
-        plan = jax.tree.map(lambda x: jnp.minimum(x, self.noise_multiplier), state.plan)
-        count = jnp.asarray(optax.safe_increment(state.count))
-        return PlannedState(state.key, count, plan)
 
     def progress(self, state: optax.OptState) -> Progress:
         """Read on the host, from any state that holds one of this plan's."""
@@ -122,11 +130,30 @@ class Budget:
             )
         self._check_name(found[0])
         key, count, least = map(_of_one_replica, jax.tree.leaves(found[0]), (1, 0, 0))
+        self._check_goes_on(key, int(count), float(least))
         self._warn_if_over(int(count))
         # A plan that is made again may find a slightly different multiplier.
         is_own = least >= np.float32(self.noise_multiplier)
         least = self.noise_multiplier if is_own else float(least)
-        return Progress(jnp.asarray(key), min(int(count), self.steps), least)
+        return Progress(key, min(int(count), self.steps), least)
+
+    def resume(self, given: Any, start: object) -> tuple[np.ndarray, range]:
+        """The key and the steps that are left, from a state or a key and a start."""
+        if given is None or jax.tree_util.all_leaves([given]):
+            _keys.check_for_a_plan(given)
+            _keys.check_not_blank(key := np.asarray(given))
+        else:
+            key, count, _ = self.progress(given)
+            if start not in (0, count):
+                raise ValueError(
+                    f"start must be left out beside a state, which is at step {count},"
+                    f" got {start}."
+                )
+            start = count
+        start = _checks.integer("start", start, 0, self.steps)
+        if start == 0:
+            _keys.note_a_start(key)
+        return key, range(start, self.steps)
 
 
 def _of_one_replica(x: jax.Array | np.ndarray, rank: int) -> np.ndarray:

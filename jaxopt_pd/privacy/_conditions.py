@@ -1,11 +1,16 @@
-"""Ways to call a private optimizer that would void its guarantee."""
+"""Ways to call a private optimizer that would void its guarantee.
 
-from collections.abc import Collection, Hashable, Mapping
+Where a call may be harmless, `object_to` warns of it, or under a plan refuses it.
+"""
+
+import inspect
+import traceback
+from collections.abc import Callable, Collection, Hashable, Mapping
 
 import jax
 import optax
 
-from jaxopt_pd import _arrays, _borrowed, _checks
+from jaxopt_pd import _arrays
 
 # The extra arguments of update that our transformations, and optax's, are known to use.
 _USED = (
@@ -31,8 +36,12 @@ _WRAPPERS = {
 
 
 def check_wrappers() -> None:
+    """optax tells a transformation nothing of what surrounds it; the stack does."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    running = {id(frame.f_code) for frame, _ in frames}
     for reason, wrapper in _WRAPPERS.items():
-        if _borrowed.is_running(wrapper.init, wrapper.update):
+        functions = map(inspect.unwrap, (wrapper.init, wrapper.update))
+        if any(id(function.__code__) in running for function in functions):
             raise ValueError(f"A private optimizer cannot run inside {reason}.")
 
 
@@ -46,16 +55,6 @@ def check_all_params(params: optax.Params) -> None:
         )
 
 
-def warn_of_plain_arrays(*, is_beside_others: bool) -> None:
-    """Plain arrays do not show whether anything has acted on them."""
-    if is_beside_others or _borrowed.is_later_in_a_chain():
-        _checks.warn(
-            "A private optimizer is not first in its chain, or a leaf of grads was"
-            " replaced. If what comes before the clip mixes examples, as a mean, a norm"
-            " or momentum does, the guarantee is void. Move it after privatize."
-        )
-
-
 def check_public(public: Collection[str]) -> None:
     names = None if isinstance(public, str) else public
     if not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
@@ -65,12 +64,16 @@ def check_public(public: Collection[str]) -> None:
 
 
 def check_extra_args(
-    extra_args: Mapping[str, object], public: Collection[str], *, is_last: bool
+    extra_args: Mapping[str, object],
+    public: Collection[str],
+    object_to: Callable[[str], None],
+    *,
+    is_last: bool,
 ) -> None:
     """A chain hands these to every later transformation, around the noise.
 
     A call is refused only if it is sure to leak. An optimizer that `is_last` in most
-    chains, an unknown name or a plain number may be harmless, so gets a warning.
+    chains, an unknown name or a plain number may be harmless, so is objected to.
     """
     for name, value in extra_args.items():
         leaves = jax.tree.leaves(value)
@@ -84,11 +87,14 @@ def check_extra_args(
         )
         if has_data and name in _USED and not is_last:
             raise ValueError(message)
-        _checks.warn(message)
+        object_to(message)
 
 
 def check_axes(
-    batch_axes: frozenset[Hashable], params: list[optax.Params], sums: list[object]
+    batch_axes: frozenset[Hashable],
+    params: list[optax.Params],
+    sums: list[object],
+    object_to: Callable[[str], None],
 ) -> None:
     """Each axis of devices must split the batch, split the params, or do neither."""
     mesh, each = jax.sharding.get_abstract_mesh(), list(map(_arrays.axes_of, params))
@@ -102,11 +108,11 @@ def check_axes(
             )
             if not all(is_split):
                 raise ValueError(message)
-            _checks.warn(message)
+            object_to(message)
         elif axis not in batch_axes and not any(is_split):
             # Without check_vma, a shard looks like a replica.
             if axis in _arrays.axes_of(sums) or not _arrays.is_tracked(axis):
-                _checks.warn(
+                object_to(
                     f"Devices along {axis!r} clip apart and draw the same noise, which"
                     " voids the guarantee unless they hold the same params and batch."
                     " If the batch is split, give the private optimizer axis_name=. If"

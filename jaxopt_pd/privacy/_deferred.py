@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
 from jaxopt_pd._optim import resetting
 from jaxopt_pd._rows.guard import Advising
-from jaxopt_pd.privacy import _row_noise
+from jaxopt_pd.privacy import _keys, _row_noise
 
 # One float32 normal takes few enough values that a row noised by a single draw could be
 # told from one noised by several, which would show that it was never read.
@@ -72,24 +72,48 @@ def is_deferred(node: object) -> bool:
     return isinstance(node, DeferredTable)
 
 
-def checked(table: DeferredTable) -> DeferredTable:
+def checked(table: DeferredTable, *, may_be_a_stack: bool = False) -> DeferredTable:
+    if _is_retired(table):
+        raise ValueError(
+            "These params have been released. Going on from them would draw their noise"
+            " again, and let it be averaged away. Use the params that privacy.release"
+            " returned, or privacy.defer its model."
+        )
     dtypes = [jnp.result_type(x) for x in (table.variance, table.key, table.draws)]
     if dtypes != [jnp.float32, jnp.uint32, jnp.int32]:
         raise TypeError(
             "A deferred table was scaled or cast, which spoils its count of noise."
             " Only the updates of lazy_dpsgd may change it; call privacy.release first."
         )
-    if jnp.ndim(table.variance) > 1:
+    axis = jnp.ndim(table.draws)
+    if axis and not may_be_a_stack:
         raise ValueError(
             f"A deferred table must be that of one device, got a stack of"
             f" {len(table.variance)}. Take one replica, or make the call under pmap."
         )
-    if len(table.paid) != len(table.unpaid):
+    rows, debts = (jnp.shape(x)[axis] for x in (table.unpaid, table.paid))
+    if rows != debts:
         raise ValueError(
-            f"A deferred table has {len(table.unpaid)} rows, but debts of noise for"
-            f" {len(table.paid)}. To resize a table, release it and defer it again."
+            f"A deferred table has {rows} rows, but debts of noise for {debts}. To"
+            " resize a table, release it and defer it again."
         )
     return table
+
+
+def _retire(table: DeferredTable) -> None:
+    """Spoils the key, without which no step or release runs. The rows stay."""
+    key: jax.Array | np.ndarray = table.key
+    if isinstance(key, np.ndarray):  # It cannot be deleted, but a trace sees its shape.
+        key.resize((*key.shape, 1), refcheck=False)
+    elif not _checks.is_traced(key) and not key.is_deleted():
+        key.delete()
+
+
+def _is_retired(table: DeferredTable) -> bool:
+    key = table.key
+    if isinstance(key, jax.Array) and not _checks.is_traced(key) and key.is_deleted():
+        return True
+    return jnp.ndim(key) > jnp.ndim(table.variance)
 
 
 def split_axes(table: DeferredTable) -> frozenset[Hashable]:
@@ -124,14 +148,14 @@ def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
     return rows + _xla.compute_once(owed, rows)
 
 
-class Due(NamedTuple):
+class NoisedRows(NamedTuple):
     """Rows as they were read, to be stored. Those that stay owed have the id -1."""
 
     ids: jax.Array
     rows: jax.Array
 
     @classmethod
-    def of(cls, table: DeferredTable, ids: jax.Array) -> "Due":
+    def of(cls, table: DeferredTable, ids: jax.Array) -> "NoisedRows":
         """Noise is due once there is so much that rounding will not lose it."""
         stored = _kernels.take(table.unpaid, ids)
         largest = abs(stored).max(tuple(range(ids.ndim, stored.ndim)), initial=0)
@@ -141,8 +165,12 @@ class Due(NamedTuple):
         return cls(jnp.where(is_due, ids, -1).ravel(), rows)
 
 
-def warn_if_noise_is_lost(
-    path: jax.tree_util.KeyPath, table: DeferredTable, deviation: ArrayLike, what: str
+def check_noise_is_kept(
+    path: jax.tree_util.KeyPath,
+    table: DeferredTable,
+    deviation: ArrayLike,
+    what: str,
+    fix: str,
 ) -> None:
     """Only outside `jit`, where the numbers are known."""
     if not isinstance(table.unpaid, jax.Array | np.ndarray):
@@ -152,11 +180,10 @@ def warn_if_noise_is_lost(
     if _checks.is_traced(spacing) or _checks.is_traced(deviation):
         return
     if 0 < (deviation := float(np.asarray(deviation))) < spacing:
-        _checks.warn(
+        raise ValueError(
             f"The floats of params{keystr(path)} are up to {spacing:.1e} apart, and the"
             f" noise that {what} has a deviation of only {deviation:.1e}, too little to"
-            " hide how steps are rounded. Raise the learning rate, keep the table in"
-            " float64, or use dpsgd."
+            f" hide how steps are rounded. {fix}"
         )
 
 
@@ -165,7 +192,9 @@ def _largest(rows: jax.Array) -> jax.Array:
     return abs(rows).max(initial=0)
 
 
-def defer(params: optax.Params, tables: object, key: chex.PRNGKey) -> optax.Params:
+def defer(
+    params: optax.Params, tables: object, key: chex.PRNGKey | None = None
+) -> optax.Params:
     """Prepares tables for `lazy_dpsgd`. Call it before `tx.init`.
 
     Each chosen leaf becomes an object that holds its rows and a count of the noise
@@ -181,7 +210,8 @@ def defer(params: optax.Params, tables: object, key: chex.PRNGKey) -> optax.Para
         tables: A tree of booleans, or a function of the params that gives one. The
             model must read these leaves by lookups only, which may follow a function of
             each row. They are at least float32.
-        key: From `secret_key`, and not used for another run.
+        key: By default a fresh secret, which all hosts share. Or the optimizer's key.
+            Each step mixes that into the tables', so they are as secret as it is.
 
     Returns:
         Params for the private run.
@@ -189,14 +219,14 @@ def defer(params: optax.Params, tables: object, key: chex.PRNGKey) -> optax.Para
     Examples:
         >>> params = {"table": jnp.zeros((1000, 8)), "bias": jnp.zeros(())}
         >>> tables = {"table": True, "bias": False}
-        >>> jpd.privacy.defer(params, tables, jax.random.key(0))["table"]
+        >>> jpd.privacy.defer(params, tables)["table"]
         DeferredTable(shape=(1000, 8); see jaxopt_pd.privacy.release)
     """
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_deferred)
     if any(is_deferred(leaf) for _, leaf in named):
         raise ValueError("params are already deferred. Go on training with them.")
     flags = _checks.choice("tables", tables, params)
-    key_data = _random.private_key_data(key)
+    key_data = _keys.for_a_run(key)
 
     def convert(
         index: int, path: jax.tree_util.KeyPath, leaf: jax.Array
@@ -219,9 +249,10 @@ def defer(params: optax.Params, tables: object, key: chex.PRNGKey) -> optax.Para
 
 @jax.jit
 def _settled(rows: jax.Array, key: jax.Array, draws: jax.Array) -> DeferredTable:
-    """A table that is owed nothing, on a copy of `rows`."""
+    """A table that is owed nothing, on copies of `rows` and `key`."""
     paid = _xla.shard_like(rows, jnp.zeros((len(rows), 2), jnp.float32))
-    return DeferredTable(jnp.copy(rows), paid, jnp.zeros(2, jnp.float32), key, draws)
+    variance = jnp.zeros(2, jnp.float32)
+    return DeferredTable(jnp.copy(rows), paid, variance, jnp.copy(key), draws)
 
 
 def release(params: optax.Params) -> tuple[optax.Params, optax.Params]:
@@ -229,37 +260,55 @@ def release(params: optax.Params) -> tuple[optax.Params, optax.Params]:
 
     Guarantee:
         `model` has the distribution that `dpsgd` would have given it, and may be
-        published under the guarantee of `privatize`. To train on, use the returned
-        `params`: going on from the old ones would draw the same debt again, and two
-        such models would average part of it away. `params` stay secret.
+        published under the guarantee of `privatize`. `params` stay secret.
 
     Args:
-        params: Params from `defer` and the steps since.
+        params: Params from `defer` and the steps since, or under `pmap` their stack.
+            They are used up, since going on from them would draw the same debt again: a
+            jitted step then says that an array has been deleted. So call it outside
+            `jit`, unless the tables have JAX keys.
 
     Returns:
         `(model, params)`: plain arrays in buffers of their own, and deferred params
-        that are owed nothing.
+        that are owed nothing, from which to train on.
     """
-
-    def pay(path: jax.tree_util.KeyPath, leaf: object) -> object:
-        if not isinstance(leaf, DeferredTable):
-            return leaf
-        warn_if_noise_is_lost(
-            path, checked(leaf), leaf.variance[0] ** 0.5, "it is owed"
-        )
-        return _pay(leaf)
-
-    params = jax.tree.map_with_path(pay, params, is_leaf=is_deferred)
+    named = jax.tree.leaves_with_path(params, is_leaf=is_deferred)
+    tables = [(path, leaf) for path, leaf in named if is_deferred(leaf)]
+    for path, table in tables:
+        _check_release(path, table)
+    params = jax.tree.map(
+        lambda x: _pay(x) if is_deferred(x) else x, params, is_leaf=is_deferred
+    )
     model = jax.tree.map(
         lambda x: jnp.copy(x.unpaid if is_deferred(x) else x),
         params,
         is_leaf=is_deferred,
     )
+    # A failure, such as for lack of memory, must leave the old params whole.
+    jax.block_until_ready(model)
+    for _, table in tables:
+        _retire(table)
     return model, params
+
+
+def _check_release(path: jax.tree_util.KeyPath, table: DeferredTable) -> None:
+    checked(table, may_be_a_stack=True)
+    if _checks.is_traced(table.key) and table.key.shape[-1] == _random.SECRET_WORDS:
+        raise ValueError(
+            "release was called under jit or another transformation, where it cannot"
+            " keep the old params from being used again. Call it outside, also on the"
+            " stacked params of pmap, and pass the model in."
+        )
+    fix = "Train on until it is owed more, or publish an earlier release."
+    owed = table.variance[..., 0].min() ** 0.5
+    check_noise_is_kept(path, table, owed, "it is owed", fix)
 
 
 @jax.jit
 def _pay(table: DeferredTable) -> DeferredTable:
+    if table.draws.ndim:  # Replicas have one key, and so stay alike.
+        return jax.vmap(_pay)(table)
+
     def draw(index: ArrayLike) -> jax.Array:
         return _random.normal(_key(table, _random.Stream.RELEASE, index), table.unpaid)
 

@@ -1,62 +1,17 @@
 """DP-SGD: the clipped sum, with noise."""
 
 from collections.abc import Collection, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._optim import layout
-from jaxopt_pd.privacy import _conditions, _deferred
-from jaxopt_pd.privacy._budget import PlannedState
-from jaxopt_pd.privacy._mechanism import Clip, Counter, Mechanism, Noise
-
-
-class PrivateState(NamedTuple):
-    key: jax.Array
-    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-
-
-class Endless:
-    """The `Counter` of a run whose steps the caller must count."""
-
-    def init(self, key: jax.Array) -> PrivateState:
-        return PrivateState(key, jnp.zeros((), jnp.int32))
-
-    def check(self, state: Any, total: object) -> None:
-        if isinstance(state, PlannedState):
-            raise ValueError(
-                "state is that of a plan's optimizer, got an optimizer that would not"
-                " stop with it. Go on with the plan's."
-            )
-
-    def goes_on(self, state: PrivateState) -> None:
-        return None
-
-    def advance(self, state: PrivateState) -> PrivateState:
-        # A count that saturated, as optax's do, would repeat its noise; this one wraps.
-        return PrivateState(state.key, state.count + 1)
-
-
-ENDLESS = Endless()
-
-
-def mechanism_of(
-    l2_norm_clip: ArrayLike,
-    noise_multiplier: ArrayLike,
-    key: chex.PRNGKey,
-    expected_batch_size: ArrayLike,
-    axis_name: Hashable | None,
-    public: Collection[str],
-    counter: Counter = ENDLESS,
-) -> Mechanism:
-    clip = Clip(l2_norm_clip, axis_name)
-    noise = Noise(l2_norm_clip, noise_multiplier, expected_batch_size)
-    return Mechanism(clip, noise, counter, key, public)
+from jaxopt_pd.privacy._counter import PrivateState as PrivateState  # for pickles
+from jaxopt_pd.privacy._mechanism import Mechanism
 
 
 def privatize(
@@ -84,8 +39,8 @@ def privatize(
         batch, which under `per_user_grad` is a user. It is void if the key is known, or
         if noise repeats: after a second `init`, or in two runs from one checkpoint. The
         state holds the key, so checkpoints are secret. Floating-point noise is not
-        hardened against attacks on its last bits. Nothing counts the steps here;
-        `Plan.privatize` does.
+        hardened against attacks on its last bits. Nothing here checks the key, the
+        batches or the number of steps; `Plan.privatize` does.
 
     Args:
         l2_norm_clip: The largest norm of one example's gradient.
@@ -106,35 +61,21 @@ def privatize(
     References:
         Abadi et al., Deep Learning with Differential Privacy, 2016.
     """
-    mechanism = mechanism_of(
+    mechanism = Mechanism(
         l2_norm_clip, noise_multiplier, key, expected_batch_size, axis_name, public
     )
-    return build_privatize(mechanism, is_last=False)
+    return build_privatize(mechanism)
 
 
-def build_privatize(
-    mechanism: Mechanism, *, is_last: bool
-) -> optax.GradientTransformationExtraArgs:
+def build_privatize(mechanism: Mechanism) -> optax.GradientTransformationExtraArgs:
     def update(
         updates: optax.Updates,
         state: Any,
         params: optax.Params | None = None,
-        *,
-        mask: ArrayLike | None = None,
-        **extra_args: object,
+        **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        _conditions.check_extra_args(extra_args, mechanism.public, is_last=is_last)
-        total, leaves = mechanism.clipped_sum(updates, state, params, mask)
-        if any(map(_deferred.is_deferred, leaves)):
-            raise ValueError(
-                "params hold a deferred table, which only lazy_dpsgd can train. Call"
-                " privacy.release for plain arrays."
-            )
-        means = [
-            mechanism.private_gradient(state, index, *pair)
-            for index, pair in enumerate(zip(total.sums, leaves, strict=True))
-        ]
-        return total.tree.unflatten(means), mechanism.counter.advance(state)
+        step = mechanism.step(updates, state, params, extra_args, is_last=False)
+        return step.if_taken(step.private_gradients()), step.next_state
 
     return optax.GradientTransformationExtraArgs(mechanism.init, update)
 
@@ -169,7 +110,7 @@ def dpsgd(
     Returns:
         A transformation that takes per-example gradients.
     """
-    mechanism = mechanism_of(
+    mechanism = Mechanism(
         l2_norm_clip, noise_multiplier, key, expected_batch_size, axis_name, public
     )
     return build_dpsgd(mechanism, learning_rate, momentum)
@@ -181,7 +122,6 @@ def build_dpsgd(
     _checks.rate(learning_rate)
     if momentum is not None:
         _checks.number("momentum", momentum, at_least=0, below=1)
-    private = build_privatize(mechanism, is_last=True)
     descent = optax.sgd(learning_rate, momentum)
 
     @jax.jit
@@ -190,7 +130,7 @@ def build_dpsgd(
         return layout.init_by_row(descent.init, jax.tree.map(_arrays.widen, params))
 
     def init(params: optax.Params) -> optax.OptState:
-        return private.init(params), init_descent(params)
+        return mechanism.init(params), init_descent(params)
 
     def update(
         updates: optax.Updates,
@@ -198,10 +138,9 @@ def build_dpsgd(
         params: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, optax.OptState]:
-        steps, new = optax.chain(private, descent).update(
-            updates, state, params, **extra_args
-        )
-        # The momentum would go on moving the params.
-        return jax.tree.map(lambda x: mechanism.until_the_end(state[0], x), steps), new
+        own, momenta = state
+        step = mechanism.step(updates, own, params, extra_args, is_last=True)
+        steps, new = descent.update(step.private_gradients(), momenta, params)
+        return step.if_taken(steps), (step.next_state, step.if_taken(new, momenta))
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -8,16 +8,17 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _random
 from jaxopt_pd._rows import sparse_rows
-from jaxopt_pd.privacy import _conditions, _deferred, _payment
-from jaxopt_pd.privacy._clipping import ClippedSum
+from jaxopt_pd.privacy import _deferred, _deferred_update
 from jaxopt_pd.privacy._deferred import DeferredTable, is_deferred
-from jaxopt_pd.privacy._dpsgd import mechanism_of
-from jaxopt_pd.privacy._mechanism import Mechanism
+from jaxopt_pd.privacy._mechanism import Mechanism, Step
+
+_FIX = "Raise the learning rate, keep the table in float64, or use dpsgd."
 
 
 def lazy_dpsgd(
@@ -49,7 +50,7 @@ def lazy_dpsgd(
         Lim et al., LazyDP: Co-Designing Algorithm-Software for Scalable Training of
         Differentially Private Recommendation Models, 2024.
     """
-    mechanism = mechanism_of(
+    mechanism = Mechanism(
         l2_norm_clip, noise_multiplier, key, expected_batch_size, axis_name, public
     )
     return build_lazy_dpsgd(mechanism, learning_rate, dense)
@@ -68,12 +69,12 @@ def build_lazy_dpsgd(
 
     def init(params: optax.Params) -> optax.OptState:
         state = mechanism.init(params)
+        rate = _largest_rate(learning_rate, mechanism.counter.steps)
         for path, leaf in jax.tree.leaves_with_path(params, is_leaf=is_deferred):
             if is_deferred(leaf):
                 _check_keys(leaf, state.key)
-            if is_deferred(leaf) and not callable(learning_rate):
-                noise = _deviation(mechanism, learning_rate)
-                _deferred.warn_if_noise_is_lost(path, leaf, noise, "a step adds")
+                noise = _deviation(mechanism, rate)
+                _deferred.check_noise_is_kept(path, leaf, noise, "a step adds", _FIX)
         if dense is None:
             return state
         return state, _init_dense(dense.init, _without_tables(params))
@@ -82,35 +83,26 @@ def build_lazy_dpsgd(
         updates: optax.Updates,
         state: Any,
         params: optax.Params | None = None,
-        *,
-        mask: ArrayLike | None = None,
-        **extra_args: object,
+        **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        _conditions.check_extra_args(extra_args, mechanism.public, is_last=True)
         own = state if dense is None else state[0]
-        total, leaves = mechanism.clipped_sum(updates, own, params, mask)
-        lr, new = schedule(own.count), mechanism.counter.advance(own)
-        means = total.tree.unflatten(
-            optax.MaskedNode()
-            if is_deferred(leaf)
-            else mechanism.private_gradient(own, i, total.sums[i], leaf)
-            for i, leaf in enumerate(leaves)
+        step = mechanism.step(updates, own, params, extra_args, is_last=True)
+        lr, new, tree = schedule(own.count), step.next_state, step.total.tree
+        means = tree.unflatten(
+            optax.MaskedNode() if is_deferred(leaf) else step.private_gradient(i)
+            for i, leaf in enumerate(step.params)
         )
         if dense is None:
-            steps = jax.tree.map(lambda x: -jnp.asarray(lr, x.dtype) * x, means)
+            others = jax.tree.map(lambda x: -jnp.asarray(lr, x.dtype) * x, means)
         else:
             public = {k: x for k, x in extra_args.items() if k in mechanism.public}
-            steps, dense_state = optax.with_extra_args_support(dense).update(
+            others, dense_state = optax.with_extra_args_support(dense).update(
                 means, state[1], _without_tables(params), **public
             )
-            steps = jax.tree.map(lambda x: mechanism.until_the_end(own, x), steps)
-            new = new, dense_state
-        pairs = enumerate(zip(leaves, total.tree.flatten_up_to(steps), strict=True))
-        return total.tree.unflatten(
-            _step_table(mechanism, own, total, i, leaf, lr)
-            if is_deferred(leaf)
-            else step
-            for i, (leaf, step) in pairs
+            new = new, step.if_taken(dense_state, state[1])
+        return tree.unflatten(
+            _step_table(step, i, lr) if is_deferred(step.params[i]) else other
+            for i, other in enumerate(tree.flatten_up_to(step.if_taken(others)))
         ), new
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -130,47 +122,53 @@ def _init_dense(init: optax.TransformInitFn, params: optax.Params) -> optax.OptS
     return init(jax.tree.map(_arrays.widen, params))
 
 
+def _largest_rate(rate: optax.ScalarOrSchedule, steps: int | None) -> ArrayLike:
+    """Among some steps of the run. It is 0 for a schedule whose end is not known."""
+    if not callable(rate):
+        return rate
+    if steps is None:
+        return 0.0
+    counts = jnp.asarray(np.linspace(0, steps - 1, 1024).astype(np.int32))
+    return jnp.max(jax.vmap(rate)(counts))
+
+
 def _deviation(mechanism: Mechanism, lr: ArrayLike) -> jax.Array:
     """Of the noise that one step adds to a weight."""
-    noise = mechanism.noise
-    return jnp.float32(lr) * noise.mean(noise.deviation(jnp.float32))
+    return jnp.float32(lr) * mechanism.mean(mechanism.deviation(jnp.float32))
 
 
 def _check_keys(table: DeferredTable, key: jax.Array) -> None:
-    if jnp.shape(table.key) != jnp.shape(key):
+    if table.key.size < key.size:
         raise ValueError(
-            "key must be of the kind that privacy.defer was given, got a secret key for"
-            " one and a JAX key for the other. Give both privacy.secret_key()."
+            "key must be of the kind that privacy.defer was given, got a secret key"
+            " here and a JAX key there. Leave out the key of privacy.defer."
         )
 
 
-def _step_table(
-    mechanism: Mechanism,
-    state: Any,
-    total: ClippedSum,
-    index: int,
-    table: DeferredTable,
-    lr: ArrayLike,
-) -> DeferredTable:
-    clip, draws = mechanism.clip, total.draws[index]
-    if draws is None:
+def _step_table(step: Step, index: int, lr: ArrayLike) -> DeferredTable:
+    mechanism, total, table = step.mechanism, step.total, step.params[index]
+    if total.draws[index] is None:
         raise ValueError(
             "grads of a deferred table must come from per_example_grad on the deferred"
             " params, which pays the noise of the rows that it reads."
         )
-    if _deferred.split_axes(table) & clip.batch_axes:
+    if _deferred.split_axes(table) & mechanism.batch_axes:
         raise ValueError(
-            f"A deferred table is split along axis_name={clip.axis_name!r}, which must"
-            " split the batch alone. Give the table a mesh axis of its own."
+            f"A deferred table is split along axis_name={mechanism.axis_name!r}, which"
+            " must split the batch alone. Give the table a mesh axis of its own."
         )
-    _check_keys(table, state.key)
+    _check_keys(table, step.state.key)
     # Rows are summed first, since one example's step alone may round to nothing.
-    step = sparse_rows.merge(total.sums[index])
-    step = step.scaled(lambda x: mechanism.noise.mean(x) * -jnp.asarray(lr, x.dtype))
-    step = dataclasses.replace(step, ids=mechanism.until_the_end(state, step.ids, -1))
+    rows = sparse_rows.merge(total.sums[index])
+    rows = rows.scaled(lambda x: mechanism.mean(x) * -jnp.asarray(lr, x.dtype))
+    rows = dataclasses.replace(rows, ids=step.if_taken(rows.ids, -1))
     # A read of older params must not undo what has been written since.
-    is_current = mechanism.until_the_end(state, draws == table.draws, False)
-    deviation = mechanism.until_the_end(state, _deviation(mechanism, lr))
-    key = _random.derive(state.key, _random.Stream.REKEY, state.count, index)
-    key = _random.to_store(_random.for_shard(key, clip.split_axes(table.key)))
-    return _payment.update_of(table, step, total.due[index], is_current, deviation, key)
+    is_current = step.if_taken(total.draws[index] == table.draws, False)
+    deviation = step.if_taken(_deviation(mechanism, lr))
+    update = _deferred_update.of(
+        table, rows, total.noised[index], is_current, deviation
+    )
+    # It is added to the table's key, so that tables that had the same one part ways.
+    key = _random.to_store(step.key(_random.Stream.REKEY, index, table.key))
+    key, draws = jnp.resize(key, jnp.shape(table.key)), jnp.ones_like(table.draws)
+    return update._replace(key=step.if_taken(key, 0), draws=step.if_taken(draws, 0))

@@ -105,7 +105,7 @@ def _of_bags(leaf: ExampleRows) -> Measured:
 
     bags, pooled, left = jax.vmap(factors)(leaf.parts)
     right = pooled.vectors.reshape(*left.shape[:2], math.prod(leaf.shape[2:]))
-    product = _Product.of(left, right)
+    product = _OuterSum.of(left, right)
 
     def weighted_sum(weight: jax.Array) -> SparseRows:
         scales = jnp.take_along_axis(product.left_scale, pooled.sources, axis=1)
@@ -133,7 +133,7 @@ def _gram_error(terms: jax.Array, squares: jax.Array) -> jax.Array:
     return roundings * norms[:, :, None] * norms[:, None]
 
 
-class _Product(NamedTuple):
+class _OuterSum(NamedTuple):
     """For each example, `scale * sum(share[t] * outer(left[t], right[t]))`.
 
     Each term has a scale of its own: a huge input may meet a tiny gradient.
@@ -147,7 +147,7 @@ class _Product(NamedTuple):
     left_scale: jax.Array
 
     @classmethod
-    def of(cls, left: jax.Array, right: jax.Array) -> "_Product":
+    def of(cls, left: jax.Array, right: jax.Array) -> "_OuterSum":
         left_scale, left, left_square = _split(left, kept=2)
         right_scale, right, right_square = _split(right, kept=2)
         sizes = left_scale * right_scale
@@ -171,7 +171,7 @@ class _Product(NamedTuple):
 
 
 def _of_factors(leaf: ExampleFactors) -> Measured:
-    scale, square, share, left, right, _ = _Product.of(leaf.left, leaf.right)
+    scale, square, share, left, right, _ = _OuterSum.of(leaf.left, leaf.right)
 
     def weighted_sum(weight: jax.Array) -> jax.Array:
         counted = weight != 0

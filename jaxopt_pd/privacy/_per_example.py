@@ -19,8 +19,10 @@ from jaxopt_pd._autodiff.reads import Product
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd._rows import entries
 from jaxopt_pd._rows.parts import Add, Bags
-from jaxopt_pd.privacy import _clipping, _deferred
-from jaxopt_pd.privacy._forms import ExampleArray, ExampleFactors, ExampleRows, Origin
+from jaxopt_pd.privacy import _deferred, _mask
+from jaxopt_pd.privacy._array_like import plain
+from jaxopt_pd.privacy._forms import ExampleDense, ExampleFactors, ExampleRows, Form
+from jaxopt_pd.privacy._mask import Mask
 
 
 def per_example_grad(
@@ -53,17 +55,16 @@ def per_example_grad(
         >>> jpd.per_example_grad(loss)(table, ids, mask=None).values.shape
         (3, 2, 4)
     """
-    return per_unit_grad(fun, has_aux, 0)
 
-
-def per_unit_grad(
-    fun: Callable[..., object], has_aux: bool, examples_a_user: int
-) -> Callable[..., Any]:
     def wrapped(
-        params: optax.Params, /, *args: object, mask: ArrayLike | None, **kwargs: object
+        params: optax.Params,
+        /,
+        *args: object,
+        mask: ArrayLike | Mask | None,
+        **kwargs: object,
     ) -> object:
-        examples = _count_examples((args, kwargs), mask)
-        origin = Origin(mask is not None, examples_a_user)
+        examples = _count_examples((args, kwargs))
+        mask = None if mask is None else _mask.checked(mask, (examples,))
         named, tree = jax.tree.flatten_with_path(params, is_leaf=_deferred.is_deferred)
         deferred = {
             i: _deferred.checked(leaf)
@@ -79,8 +80,8 @@ def per_unit_grad(
         def one(
             args: tuple[object, ...],
             kwargs: dict[str, object],
-            is_real: jax.Array | None,
-        ) -> tuple[list[ExampleRows | ExampleFactors | ExampleArray], object]:
+            mask: Any,
+        ) -> tuple[list[Form], object]:
             loss = TappedLoss(
                 lambda xs: fun(tree.unflatten(xs), *args, **kwargs), leaves, has_aux
             )
@@ -94,32 +95,30 @@ def per_unit_grad(
             )
 
             def real(x: jax.Array) -> jax.Array:
-                return x if is_real is None else _arrays.where_rows(is_real, x)
+                return x if mask is None else _arrays.where_rows(plain(mask), x)
 
             for i, form in enumerate(forms):
                 if form is ExampleRows:
                     parts = _parts(found[i], leaves[i], real, as_read=i in deferred)
-                    draws = due = None
+                    draws = noised = None
                     if i in deferred:  # No row is written before the loss has read it.
                         draws = _xla.depend_on(token, deferred[i].draws)
-                        due = _due(found[i], deferred[i], parts)
-                    found[i] = ExampleRows(parts, len(leaves[i]), draws, due, origin)
+                        noised = _noised(found[i], deferred[i], parts)
+                    found[i] = ExampleRows(parts, len(leaves[i]), draws, noised, mask)
                 elif form is ExampleFactors:
                     left, right = map(real, _factors(found[i], leaves[i].shape))
-                    found[i] = ExampleFactors(left, right, origin)
+                    found[i] = ExampleFactors(left, right, mask)
                 else:
-                    found[i] = ExampleArray(real(found[i]), origin)
+                    found[i] = ExampleDense(real(found[i]), mask)
             return found, aux
 
-        grads, aux = jax.vmap(one)(
-            args, kwargs, None if mask is None else jnp.asarray(mask)
-        )
+        grads, aux = jax.vmap(one)(args, kwargs, mask)
         return (tree.unflatten(grads), aux) if has_aux else tree.unflatten(grads)
 
     return wrapped
 
 
-def _count_examples(batch: object, mask: ArrayLike | None) -> int:
+def _count_examples(batch: object) -> int:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)]
     leading = {shape[:1] for shape in shapes}
     if len(leading) != 1 or () in leading:
@@ -128,8 +127,6 @@ def _count_examples(batch: object, mask: ArrayLike | None) -> int:
             f" got shapes {shapes}. Close over whatever the examples share."
         )
     refuse_wide_integers(batch)
-    if mask is not None:
-        _clipping.checked_mask(mask, shapes[0][0])
     return shapes[0][0]
 
 
@@ -196,12 +193,12 @@ def _parts(
     return entries.join_neighbours(parts)
 
 
-def _due(
+def _noised(
     taps: list[Tap], table: _deferred.DeferredTable, parts: tuple[Add | Bags, ...]
-) -> _deferred.Due | None:
+) -> _deferred.NoisedRows | None:
     """It repeats the reads of the loss, so that XLA does them once for both."""
     if not taps or any(isinstance(part, Bags) for part in parts):
         return None
     table = jax.tree.map(jnp.asarray, table)
-    each = [_deferred.Due.of(table, tap.record["read_ids"]) for tap in taps]
+    each = [_deferred.NoisedRows.of(table, tap.record["read_ids"]) for tap in taps]
     return jax.tree.map(lambda *xs: _arrays.concatenate(list(xs)), *each)

@@ -10,7 +10,10 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays
-from jaxopt_pd.privacy._per_example import per_unit_grad
+from jaxopt_pd.privacy import _mask
+from jaxopt_pd.privacy._array_like import plain
+from jaxopt_pd.privacy._mask import Mask
+from jaxopt_pd.privacy._per_example import per_example_grad
 
 
 def per_user_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
@@ -61,7 +64,11 @@ def per_user_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..
         return (mean, aux) if has_aux else mean
 
     def wrapped(
-        params: optax.Params, /, *args: object, mask: ArrayLike | None, **kwargs: object
+        params: optax.Params,
+        /,
+        *args: object,
+        mask: ArrayLike | Mask | None,
+        **kwargs: object,
     ) -> object:
         leaves = jax.tree.leaves((args, kwargs))
         shapes = [np.shape(leaf) for leaf in leaves]
@@ -73,16 +80,10 @@ def per_user_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..
             )
         if mask is None:
             is_real = jnp.ones_like(leaves[0][:, :, *[0] * (len(shapes[0]) - 2)], bool)
-        elif (is_real := jnp.asarray(mask)).shape != shape or is_real.dtype != bool:
-            raise ValueError(
-                f"mask must be None or one boolean per user and example, shape {shape},"
-                f" got {is_real.dtype} of shape {is_real.shape}."
-            )
-        return per_unit_grad(of_user, has_aux, shape[1])(
-            params,
-            (args, kwargs),
-            is_real,
-            mask=None if mask is None else is_real.any(1),
-        )
+        else:
+            given = _mask.checked(mask, shape)
+            is_real, mask = plain(given), _mask.of_users(given)
+        grad = per_example_grad(of_user, has_aux)
+        return grad(params, (args, kwargs), is_real, mask=mask)
 
     return wrapped

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import math
-import zlib
 from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
@@ -13,21 +11,20 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _checks, _random
-from jaxopt_pd._ids import packing
+from jaxopt_pd import _checks
 from jaxopt_pd._ids.vocabulary import Vocabulary
-from jaxopt_pd.privacy import _accounting, _dpsgd, _lazy, _sampling, _selection
-from jaxopt_pd.privacy._budget import Budget, Served
+from jaxopt_pd.privacy import _accounting, _data, _dpsgd, _lazy, _sampling, _selection
+from jaxopt_pd.privacy._budget import Budget
+from jaxopt_pd.privacy._calibration import Settings
 from jaxopt_pd.privacy._mechanism import Mechanism
-from jaxopt_pd.privacy._rdp import Phase
-
-# With a selection, this share of delta is the chance that an id of one unit is kept.
-_THRESHOLD_SHARE = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The settings of a private run, as `plan` returns them. One plan is one run."""
+    """The settings of a private run, as `plan` returns them. One plan is one run.
+
+    Settings whose noise would not give their epsilon are refused.
+    """
 
     num_examples: int
     expected_batch_size: float
@@ -37,76 +34,74 @@ class Plan:
     noise_multiplier: float
     accountant: _accounting.Accountant = "pld"
     selection: float = 0.0
-    _calibrated: tuple[object, ...] | None = dataclasses.field(
-        default=None, repr=False, compare=False
-    )
 
     def __post_init__(self) -> None:
-        if self._calibrated not in (None, dataclasses.astuple(self)[:-1]):
-            _checks.warn(
-                "This plan was changed after its noise was found, so it may spend more"
-                " than its epsilon. Call privacy.plan with the new settings."
-            )
+        self._settings.check_noise(self.noise_multiplier)
 
     @property
     def sampling_rate(self) -> float:
         """The chance of each example to be in a batch."""
         return self.expected_batch_size / self.num_examples
 
-    @functools.cached_property
+    @property
     def selection_multiplier(self) -> float:
         """The noise multiplier of `select_ids`. Without a selection it is infinite."""
-        if not self.selection:
-            return math.inf
-        return _accounting.calibrate(
-            self.selection * self.epsilon,
-            lambda noise: _accounting.spend([Phase(noise, 1, 1)], self.delta, "pld"),
-        )
+        return self._settings.selection_multiplier
 
-    def _spend(self, noise_multiplier: float, steps: int) -> float:
-        phases, delta = [Phase(noise_multiplier, self.sampling_rate, steps)], self.delta
-        if self.selection:
-            phases.append(Phase(self.selection_multiplier, 1, 1))
-            delta *= 1 - _THRESHOLD_SHARE
-        return _accounting.spend(phases, delta, self.accountant)
+    @property
+    def _settings(self) -> Settings:
+        return Settings(*(getattr(self, x.name) for x in dataclasses.fields(Settings)))
+
+    @property
+    def _budget(self) -> Budget:
+        return Budget(self._settings.name, self.steps, self.noise_multiplier)
 
     @functools.cached_property
-    def _budget(self) -> Budget:
-        names = "num_examples expected_batch_size steps epsilon delta selection".split()
-        name = ",".join(f"{name}={getattr(self, name):.12g}" for name in names)
-        return Budget(name, self.steps, self.noise_multiplier, Served())
+    def _selections(self) -> set[bytes]:
+        return set()
 
     def _mechanism(
         self,
         l2_norm_clip: ArrayLike,
-        key: chex.PRNGKey,
+        key: chex.PRNGKey | None,
         axis_name: Hashable | None,
         public: Collection[str],
     ) -> Mechanism:
         settings = l2_norm_clip, self.noise_multiplier, key, self.expected_batch_size
-        return _dpsgd.mechanism_of(*settings, axis_name, public, self._budget)
+        return Mechanism(*settings, axis_name, public, self._budget)
 
     def privatize(
         self,
         l2_norm_clip: ArrayLike,
-        key: chex.PRNGKey,
+        key: chex.PRNGKey | None = None,
         *,
         axis_name: Hashable | None = None,
         public: Collection[str] = (),
     ) -> optax.GradientTransformationExtraArgs:
         """`jaxopt_pd.privatize`, with this plan's noise, batch size and end.
 
-        After `steps` updates it gives zeros, also after a restore. Another plan's state
-        is refused.
+        It takes what `per_example_grad`, `per_user_grad` or `privacy.clipped_sum` give
+        for the plan's batch of that step, and refuses all else. Under `jit` a wrong
+        batch halts the run: it gives zeros from then on, and `spent` raises. It also
+        gives zeros after `steps` updates. Another plan's state is refused.
+
+        Args:
+            l2_norm_clip: As for `jaxopt_pd.privatize`.
+            key: By default each `init` draws a fresh secret, which all hosts share, so
+                call it on all of them. Or one from `secret_key` or `insecure_key`. An
+                `init` under `jit` holds no secret: it serves as a target for restoring,
+                and no run starts from it.
+            axis_name: As for `jaxopt_pd.privatize`.
+            public: As for `jaxopt_pd.privatize`.
         """
         mechanism = self._mechanism(l2_norm_clip, key, axis_name, public)
-        return _dpsgd.build_privatize(mechanism, is_last=False)
+        return _dpsgd.build_privatize(mechanism)
 
     def dpsgd(
         self,
         learning_rate: optax.ScalarOrSchedule,
         l2_norm_clip: ArrayLike,
-        key: chex.PRNGKey,
+        key: chex.PRNGKey | None = None,
         *,
         momentum: float | None = None,
         axis_name: Hashable | None = None,
@@ -120,7 +115,7 @@ class Plan:
         self,
         learning_rate: optax.ScalarOrSchedule,
         l2_norm_clip: ArrayLike,
-        key: chex.PRNGKey,
+        key: chex.PRNGKey | None = None,
         *,
         axis_name: Hashable | None = None,
         public: Collection[str] = (),
@@ -133,35 +128,32 @@ class Plan:
     def spent(self, state: optax.OptState) -> float:
         """The epsilon used so far, at the plan's delta. Call it outside `jit`.
 
-        It includes the selection, if the plan has one.
+        It includes the selection, if the plan has one. It raises if the run has halted
+        at a wrong batch.
 
         Args:
             state: That of one of this plan's optimizers, or of a chain that holds one.
         """
         progress = self._budget.progress(state)
-        return self._spend(progress.least_multiplier, progress.count)
+        return self._settings.spend(progress.least_multiplier, progress.count)
 
-    def _sampler(
-        self, key: Any, start: object, multiple_of: int
-    ) -> tuple[_sampling.Sampler, range]:
-        """A sampler for this run, and the steps that are left."""
-        if not jax.tree_util.all_leaves([key]):
-            progress = self._budget.progress(key)
-            if start not in (0, progress.count):
-                raise ValueError(
-                    f"start must be left out beside a state, which is at step"
-                    f" {progress.count}, got {start}."
-                )
-            key, start = progress.key, progress.count
+    def _batches(
+        self,
+        key: object,
+        start: int,
+        multiple_of: int,
+        data: object,
+        users: _sampling.Users | None = None,
+        most: int = 1,
+    ) -> Iterator[tuple[Any, Any]]:
+        units, budget = self.num_examples, self._budget
         sampler = _sampling.Sampler(
-            _random.private_key_data(key),
-            self.num_examples,
-            self.expected_batch_size,
-            _checks.integer("multiple_of", multiple_of, 1),
+            budget.name, units, self.expected_batch_size, multiple_of
         )
-        self._budget.served.lengths.update(sampler.lengths[:-1])
-        start = _checks.integer("start", start, 0, self.steps)
-        return sampler, range(start, self.steps)
+        data = _data.checked(data, units if users is None else len(users.examples))
+        key, steps = budget.resume(key, start)
+        batches = sampler.batches(np.asarray(_sampling.key_of(key)), steps, users, most)
+        return ((_data.rows(data, index), mask) for index, mask in batches)
 
     def batches(
         self,
@@ -170,34 +162,32 @@ class Plan:
         start: int = 0,
         multiple_of: int = 8,
         data: object = None,
-    ) -> Iterator[tuple[Any, np.ndarray]]:
+    ) -> Iterator[tuple[Any, Any]]:
         """Poisson batches: each example is in each batch independently.
 
         A batch is never cut short. It is padded to one of at most four lengths, so that
         a jitted step compiles at most four times.
 
         Guarantee:
-            The accounting relies on the batches being secret, and on none being used
-            twice. With a JAX key they come from NumPy's PCG64, which is not
-            cryptographic.
+            The accounting relies on the batches being secret. The plan's optimizers see
+            to it that each is used once, at its own step.
 
         Args:
             key: The state of this plan's optimizer, which gives both the key and the
-                step to go on from. Or a key.
+                step to go on from. Or the key that the optimizer was given.
             start: With a key, the steps already taken, to resume a run.
             multiple_of: Lengths are multiples of this, to split over devices or pieces.
             data: A tree of arrays, each with `num_examples` rows, which is checked. JAX
-                would read the last row of shorter ones many times in a batch.
+                would read the last row of shorter ones many times in a batch. A data
+                frame whose columns differ in dtype becomes a dict of them.
 
         Returns:
             An iterator of `(index, mask)`, or with `data`, of its rows at the index and
             the mask. `index` is 0 where `mask` is False. Give `mask` to
-            `per_example_grad`.
+            `per_example_grad`. It reads as a boolean array, and is a pytree that also
+            tells which batch this is.
         """
-        sampler, steps = self._sampler(key, start, multiple_of)
-        return _sampling.with_data(
-            map(sampler.examples, steps), data, self.num_examples
-        )
+        return self._batches(key, start, multiple_of, data)
 
     def user_batches(
         self,
@@ -208,7 +198,7 @@ class Plan:
         start: int = 0,
         multiple_of: int = 8,
         data: object = None,
-    ) -> Iterator[tuple[Any, np.ndarray]]:
+    ) -> Iterator[tuple[Any, Any]]:
         """Poisson batches of users, for a plan whose `num_examples` counts users.
 
         Guarantee:
@@ -233,22 +223,13 @@ class Plan:
             Differential Privacy, 2024.
         """
         most = _checks.integer("max_examples", max_examples, 1)
-        groups = _sampling.Users.of(users)
-        if len(groups.counts) != self.num_examples:
-            raise ValueError(
-                f"users must hold as many users as the plan's num_examples,"
-                f" {self.num_examples}, got {len(groups.counts)}. Plan with the number"
-                " of users."
-            )
-        sampler, steps = self._sampler(key, start, multiple_of)
-        self._budget.served.examples_a_user.add(most)
-        batches = map(functools.partial(sampler.users, groups, most), steps)
-        return _sampling.with_data(batches, data, len(groups.examples))
+        groups = _sampling.Users.of(users, self.num_examples)
+        return self._batches(key, start, multiple_of, data, groups, most)
 
     def select_ids(
         self,
-        key: chex.PRNGKey,
-        packed: ArrayLike,
+        key: jax.Array | None = None,
+        packed: ArrayLike | None = None,
         *,
         min_count: float = 0,
         max_ids: int | None = None,
@@ -260,11 +241,13 @@ class Plan:
         `min_count`, and a threshold that the ids of one unit alone are unlikely to.
 
         Guarantee:
-            The plan covers one call, so pack all fields together. The result may be
-            published. Use `find` on the data, since `Vocabulary.assign` is not private.
+            The plan covers one call and refuses a second, so pack all fields together.
+            The result may be published. Use `find` on the data, since
+            `Vocabulary.assign` is not private.
 
         Args:
-            key: From `secret_key`. It may be the optimizer's.
+            key: By default a fresh secret, which all hosts share. Or one from
+                `secret_key` or `insecure_key`, which may be the optimizer's.
             packed: From `pack_ids`, with a line of ids for each unit of privacy: for
                 each example or, in a run by user, for each user.
             min_count: Raises the threshold, to keep fewer ids.
@@ -274,44 +257,17 @@ class Plan:
 
         Returns:
             `(vocabulary, noisy_counts)`, with a row for each id that is kept, in the
-            order of their packed values. Counts are whole, and float32.
+            order of their packed values, and a last row that belongs to no id. There is
+            a count for each row: whole, float32, and 0 for the last.
 
         References:
             Ghazi et al., Sparsity-Preserving Differentially Private Training of Large
             Embedding Models, 2023.
         """
-        if not self.selection:
-            raise ValueError(
-                "select_ids needs a share of the budget, got a plan with selection=0."
-                " Give privacy.plan selection=0.2, say."
-            )
-        key, lines = _random.private_key_data(key), np.asarray(packing.checked(packed))
-        if lines.ndim < 2 or len(lines) != self.num_examples or not lines.size:
-            raise ValueError(
-                "packed must have a line of ids for each of the plan's"
-                f" {self.num_examples} units, got shape {lines.shape}. In a run by"
-                " user, put all of a user's ids in one line."
-            )
-        lines = lines.reshape(len(lines), -1, 2)
-        _checks.number("min_count", min_count, at_least=0)
-        most = _checks.integer(
-            "max_ids", lines.shape[1] if max_ids is None else max_ids, 1
-        )
-        calls = self._budget.served.selections
-        calls.add(hash((zlib.crc32(lines.tobytes()), key.tobytes(), most)))
-        if len(calls) > 1:
-            _checks.warn(
-                "This plan has chosen ids before, with another key or from other ids."
-                " It covers one choice, so publishing both voids its guarantee. Pack"
-                " all fields together."
-            )
-        # The same draws at two scales would show the true counts.
-        key = _random.for_leaf(
-            key, _random.Stream.SELECTION, f"{self._budget.name},{most}"
-        )
-        delta = self.delta * _THRESHOLD_SHARE
-        return _selection.select(
-            key, lines, most, self.selection_multiplier, delta, min_count
+        if packed is None:
+            raise TypeError("packed must be given, got None. Call select_ids(packed=).")
+        return _selection.select_ids(
+            self._settings, self._selections, key, packed, min_count, max_ids
         )
 
 
@@ -330,8 +286,8 @@ def plan(
     Guarantee:
         A run of one of the plan's optimizers on its batches, together with its choice
         of ids, is (epsilon, delta)-private for adding or removing one example, or one
-        user, on the conditions that `privatize` lists. `num_examples` is taken to be
-        public.
+        user. `num_examples` is taken to be public, and checkpoints hold the key, so are
+        secret.
 
     Args:
         num_examples: The size of the training set, or its number of users, below
@@ -340,7 +296,7 @@ def plan(
         steps: The number of updates.
         epsilon: Never exceeded. Since the noise multiplier is at least 0.25, a very
             large epsilon is not used up.
-        delta: Above 0, and well below `1 / num_examples`.
+        delta: Above 0, and below `1 / num_examples`; better, far below.
         accountant: `"pld"` is tighter; `"rdp"` is faster.
         selection: For `select_ids`: sets aside a histogram that alone would spend this
             share of epsilon, and a fifth of delta. Composed with the run it costs less.
@@ -348,16 +304,6 @@ def plan(
     Returns:
         A `Plan`, with the arguments and `noise_multiplier`.
     """
-    num_examples = _checks.integer("num_examples", num_examples, 1, 2**31 - 1)
-    steps = _checks.integer("steps", steps, 1, 2**31 - 2)
-    _checks.number(
-        "expected_batch_size", expected_batch_size, above=0, at_most=num_examples
-    )
-    _checks.number("epsilon", epsilon, above=0)
-    _checks.number("delta", delta, above=0, below=1)
-    _checks.number("selection", selection, at_least=0, below=1)
-    settings = num_examples, expected_batch_size, steps, epsilon, delta
-    draft = Plan(*settings, math.inf, accountant, selection)
-    noise = _accounting.calibrate(epsilon, lambda noise: draft._spend(noise, steps))
-    found = *settings, noise, accountant, selection
-    return Plan(*found, found)
+    asked = num_examples, expected_batch_size, steps, epsilon, delta
+    noise = Settings(*asked, accountant, selection).least_noise()
+    return Plan(*asked, noise, accountant, selection)

@@ -101,11 +101,9 @@ def epsilon(phases: Sequence[Phase], delta: float) -> float:
     from dp_accounting import get_epsilon_gaussian
     from scipy import optimize
 
-    if delta < 1e-15:  # The mass that dp-accounting gives up when it composes.
-        return math.inf
     # Every bound here is sound, so the least of them is too.
     best = _rdp.epsilon(phases, delta)
-    if best == 0:
+    if best == 0 or delta < 1e-15:  # dp-accounting gives up that mass when it composes.
         return best
     if all(phase.rate == 1 for phase in phases):
         # Without sampling the steps add up to one Gaussian, which needs no grid.

@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
+from jaxopt_pd.privacy import _mask, _sampling
 from tests.helpers import apply
 
 ROWS, WIDTH, BATCH, FIELDS = 2000, 4, 24, 3
@@ -35,11 +36,23 @@ def batch(step, size=BATCH):
     return ids.astype(np.int32), rng.integers(0, 2, size).astype(np.float32)
 
 
-SECRET = np.arange(8, dtype=np.uint32)
+SECRET = jpd.privacy.insecure_key(7)
 
 
 def key():
     return jax.random.key(7)
+
+
+def mask_for(state, y, is_first_piece=True):
+    """The laws choose their own batches, so under a plan this passes one off as its."""
+    nodes = jax.tree.leaves(state, lambda node: hasattr(node, "plan"))
+    if not (planned := [node for node in nodes if hasattr(node, "plan")]):
+        return None
+    ((own_key, count, (name,)),) = planned
+    tag = _sampling.tags(_sampling.key_of(own_key), name, count)
+    is_first = (np.arange(len(y)) == 0) & is_first_piece
+    is_real = jnp.ones_like(y, bool)  # and sharded as the batch is
+    return _mask.of(is_real, jnp.where(is_real & is_first, tag, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,19 +86,19 @@ class Entry:
     def is_private(self):
         return self.kind in ("private", "lazy")
 
-    def inputs(self, params, ids, y, dense=False):
+    def inputs(self, params, ids, y, dense=False, mask=None):
         """The gradients, and the extra arguments of update."""
         if self.is_private:
             if dense:
                 return jax.vmap(jax.grad(loss), (None, 0, 0))(params, ids, y), {}
-            return jpd.per_example_grad(loss)(params, ids, y, mask=None), {}
+            return jpd.per_example_grad(loss)(params, ids, y, mask=mask), {}
         grads = (jax.grad if dense else jpd.grad)(loss)(params, ids, y)
         if self.kind != "ctr":
             return grads, {}
         return grads, {"impressions": jpd.Impressions(ids, y, slots=np.arange(FIELDS))}
 
     def step(self, tx, params, state, ids, y, dense=False):
-        grads, extra = self.inputs(params, ids, y, dense)
+        grads, extra = self.inputs(params, ids, y, dense, mask_for(state, y))
         return apply(tx, grads, state, params, **extra)
 
     @functools.cache  # noqa: B019
@@ -179,11 +192,14 @@ def _private(factory):
     return make
 
 
-def _planned(name, **options):
-    def make(learning_rate, l2_norm_clip=1.0, noise_multiplier=0.7, axis_name=None):
-        plan = jpd.privacy.Plan(1000, 20, 50, 1.0, 1e-5, noise_multiplier)
+def _planned(name):
+    def make(learning_rate, l2_norm_clip=1.0, noise_multiplier=None, axis_name=None):
+        if noise_multiplier == 0:  # No plan allows that, so its mechanism stands in.
+            settings = learning_rate, l2_norm_clip, 0.0, SECRET
+            return getattr(jpd, name)(*settings, expected_batch_size=20)
+        plan = jpd.privacy.Plan(1000, 20, 50, 1.0, 1e-5, 1.3, "rdp")
         settings = learning_rate, l2_norm_clip, SECRET
-        return getattr(plan, name)(*settings, axis_name=axis_name, **options)
+        return getattr(plan, name)(*settings, axis_name=axis_name)
 
     return make
 
@@ -214,7 +230,7 @@ REGISTRY = [
         "dpsgd", _private(functools.partial(jpd.dpsgd, momentum=0.9)), "private", NOISY
     ),
     Entry("lazy_dpsgd", _private(jpd.lazy_dpsgd), "lazy", frozenset({"memory"})),
-    Entry("plan_dpsgd", _planned("dpsgd"), "private", NOISY - {"half"}),
+    Entry("plan_dpsgd", _planned("dpsgd"), "private", frozenset({"chain"})),
     Entry("plan_lazy_dpsgd", _planned("lazy_dpsgd"), "lazy", frozenset({"memory"})),
     Entry("paddle_dpsgd", _kernel, "kernel", NOISY | {"groups"}),
 ]

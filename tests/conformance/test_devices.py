@@ -2,13 +2,21 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_pd as jpd
-from tests.conformance.registry import REGISTRY, ROWS, batch, law, law_of_devices
+from tests.conformance.registry import (
+    REGISTRY,
+    ROWS,
+    batch,
+    law,
+    law_of_devices,
+    mask_for,
+)
 from tests.helpers import apply, assert_close, assert_identical, is_rows
 
 DEVICES = 4
@@ -23,7 +31,8 @@ def parallel_step(entry):
     tx = entry.make(axis_name="d") if entry.is_private else entry.make()
 
     def step(params, state, ids, y):
-        grads, extra = entry.inputs(params, ids, y)
+        mask = mask_for(state, y, jax.lax.axis_index("d") == 0)
+        grads, extra = entry.inputs(params, ids, y, mask=mask)
         if not entry.is_private:
             grads, extra = jpd.pmean((grads, extra), "d")
             # The loss is a sum, and so is the gradient of the joined batch.
@@ -101,7 +110,7 @@ def test_a_table_split_by_rows(entry, axis_type):
 def finish(entry, tx, params, state):
     if entry.kind == "ctr":
         return jpd.shrink(tx, params, state, delete_threshold=2.5)
-    return jpd.privacy.release(params)
+    return jpd.privacy.release(jax.tree.map(jnp.copy, params))  # It uses them up.
 
 
 @law()

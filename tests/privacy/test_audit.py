@@ -4,8 +4,6 @@ Each has ids of its own, and joins by the toss of a coin. Under epsilon-privacy 
 is right with a chance of at most 1 / (1 + exp(-epsilon)).
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +13,7 @@ from scipy import stats
 import jaxopt_pd as jpd
 from tests.helpers import jit_apply
 
-KEY, SECRET = jax.random.key(0), np.arange(8, dtype=np.uint32)
+KEY, SECRET = jax.random.key(0), jpd.privacy.insecure_key(0)
 PLANTED, GUESSES = 2000, 200
 JOINED = np.random.default_rng(0).random(PLANTED) < 0.5
 
@@ -64,19 +62,21 @@ def test_it_passes_a_run_by_user_and_catches_one_that_clips_by_example(name):
     def by_example(ids, mask):
         return lambda w: jpd.per_example_grad(loss)(w, ids.ravel(), mask=mask.ravel())
 
-    def audit(grad):
-        tx = getattr(dataclasses.replace(plan), name)(0.1, 1.0, SECRET)
+    def audit(grad, tx):
         batches = plan.user_batches(SECRET, users, max_examples=16, data=users)
         w = jpd.privacy.defer(jnp.zeros(PLANTED), name == "lazy_dpsgd", SECRET)
         return audited_epsilon(trained(tx, (grad(*batch) for batch in batches), w))
 
-    assert audit(by_user) < plan.epsilon < audit(by_example) / 2
+    planned = getattr(plan, name)(0.1, 1.0, SECRET)
+    settings = 0.1, 1.0, plan.noise_multiplier, SECRET
+    bare = getattr(jpd, name)(*settings, expected_batch_size=count / 2)
+    assert audit(by_user, planned) < plan.epsilon < audit(by_example, bare) / 2
 
 
 def test_it_passes_the_choice_of_ids_and_catches_one_by_true_counts():
     """Each planted unit brings an id that is one short of `min_count` past it."""
     lines = np.append(np.arange(PLANTED).repeat(100), np.flatnonzero(JOINED))
-    plan = jpd.privacy.Plan(len(lines), 1, 1, 2.0, 1e-5, 1.0, selection=0.5)
+    plan = jpd.privacy.Plan(len(lines), 1, 1, 2.0, 1e-6, 50.0, "rdp", selection=0.5)
     vocab, counts = plan.select_ids(SECRET, jpd.pack_ids(lines), min_count=100)
     rows = vocab.find(jpd.pack_ids(np.arange(PLANTED)))
     assert 0.3 < (rows >= 0).mean() < 0.7

@@ -1,3 +1,5 @@
+"""A plan's optimizers keep to its settings, its batches and its end."""
+
 import dataclasses
 import functools
 import pickle
@@ -8,97 +10,63 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
-import pandas as pd
 import pytest
-from scipy import stats
+from jax import P
 
 import jaxopt_pd as jpd
+from jaxopt_pd.privacy import clipped_sum
 from tests.helpers import apply, assert_close, assert_identical
+from tests.privacy.runs import (
+    IDS,
+    KEY,
+    NAMES,
+    PLAN,
+    batches,
+    loss,
+    make,
+    run,
+    start,
+    step,
+)
 
-KEY, SECRET = jax.random.key(0), np.arange(8, dtype=np.uint32)
-PLAN = jpd.privacy.Plan(100, 10, 3, 1.0, 1e-5, 1.5)
-IDS, MASK = np.arange(8) % 5, np.arange(8) < 6
-NAMES = "privatize", "dpsgd", "lazy_dpsgd"
 each_optimizer = pytest.mark.parametrize("name", NAMES)
-
-
-def loss(params, i):
-    return jnp.sin(params["table"][i].sum() + params["bias"])
-
-
-def make(name, plan=PLAN, key=KEY, **options):
-    if name == "privatize":
-        return optax.chain(plan.privatize(1.0, key, **options), optax.sgd(0.1))
-    options |= {"momentum": 0.9} if name == "dpsgd" else {}
-    return getattr(plan, name)(0.1, 1.0, key, **options)
-
-
-def start(name, tx, key=KEY):
-    params = {"table": jnp.ones((9, 2)), "bias": jnp.zeros(())}
-    params = jpd.privacy.defer(params, {"table": name == NAMES[2], "bias": False}, key)
-    return params, tx.init(params)
-
-
-def step(tx, params, state, mask=MASK):
-    grads = jpd.per_example_grad(loss)(params, IDS, mask=mask)
-    return apply(tx, grads, state, params)
-
-
-def run(tx, carry, steps):
-    jitted = jax.jit(functools.partial(step, tx))
-    return functools.reduce(lambda carry, _: jitted(*carry), range(steps), carry)
+BATCHES = batches()
+(INDEX, MASK), GRAD = BATCHES[0], jpd.per_example_grad(loss)
+MESH = jax.sharding.Mesh(jax.devices(), "d")
 
 
 @each_optimizer
 def test_it_takes_the_plans_settings(name):
     class Unbound:
-        settings = {"noise_multiplier": 1.5, "expected_batch_size": 10}  # noqa: RUF012
-
         def __getattr__(self, name):
-            factory = functools.partial(getattr(jpd, name), **self.settings)
-            return lambda *given, **options: factory(
-                *given[:-1], key=given[-1], **options
-            )
+            bare = functools.partial(getattr(jpd, name), expected_batch_size=10)
+            return lambda *given, **options: bare(*given[:-1], 1.5, KEY, **options)
 
-    bound, free = make(name), make(name, Unbound())
-    assert_close(*(run(tx, start(name, tx), 3)[0] for tx in (bound, free)))
+    tx = make(name, Unbound())
+    free, bare_step = start(name, tx=tx), jax.jit(functools.partial(step, tx))
+    for batch in BATCHES:
+        free = bare_step(*free, *batch)
+    assert_close(run(name, start(name), BATCHES)[0], free[0])
 
 
 @each_optimizer
-def test_it_stops_at_the_last_step_also_after_a_restore(name, tmp_path):
-    tx = make(name)
-    blank = start(name, tx)
-    end, early = run(tx, blank, 3), run(tx, blank, 2)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "step", early)
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "step", blank)
-    late = run(make(name, dataclasses.replace(PLAN)), restored, 18)
-    assert (late[0]["bias"] == end[0]["bias"]) & (end[0]["bias"] != early[0]["bias"])
-    if name == "lazy_dpsgd":
-        assert_identical(tuple(late[0]["table"])[:3], tuple(end[0]["table"])[:3])
-    else:
-        assert_identical(late[0], end[0])
+def test_it_stops_at_the_last_step_also_after_a_restore(name):
+    early, end = (run(name, start(name), BATCHES[:n]) for n in (2, 3))
+    saved = flax.serialization.to_bytes(early)
+    restored = flax.serialization.from_bytes(start(name, None), saved)
+    late = run(name, restored, BATCHES[2:] * 18)
+    assert_identical(late[0], end[0])
+    assert end[0]["bias"] != early[0]["bias"]
     with pytest.warns(UserWarning, match="ended after 3 steps.*at step 20"):
         assert PLAN.spent(late[1]) == PLAN.spent(end[1])
-    with pytest.warns(UserWarning, match="ended after 3 steps.*at step 4"):
-        step(tx, *end)
-
-
-def gaussians(accountant, *phases):
-    for noise, rate, steps in phases:
-        event = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
-        accountant.compose(event, steps)
-    return accountant
 
 
 def test_spent_follows_the_steps_under_pmap_too():
-    tx = make("dpsgd")
-    carry = start("dpsgd", tx)
+    carry = start("dpsgd")
     assert PLAN.spent(carry[1]) == 0
-    state = run(tx, carry, 2)[1]
-    expected = gaussians(dp.pld.PLDAccountant(), (1.5, 0.1, 2)).get_epsilon(1e-5)
+    state = run("dpsgd", carry, BATCHES[:2])[1]
+    event = dp.PoissonSampledDpEvent(0.1, dp.GaussianDpEvent(1.5))
+    expected = dp.pld.PLDAccountant().compose(event, 2).get_epsilon(1e-5)
     for given in (state, jax.tree.map(lambda x: jnp.stack([x, x]), state)):
         assert PLAN.spent(given) == pytest.approx(expected, 0.01)
     with pytest.raises(ValueError, match="one run, got 2 that differ"):
@@ -108,180 +76,203 @@ def test_spent_follows_the_steps_under_pmap_too():
 
 
 def test_another_plan_or_multiplier_does_not_pass():
-    tx, longer = make("dpsgd"), make("dpsgd", dataclasses.replace(PLAN, steps=30))
-    carry = pickle.loads(pickle.dumps(run(tx, start("dpsgd", tx), 1)))
-    with pytest.raises(
-        ValueError, match=r"this plan \(.*steps=30.*got that of .*steps=3,"
+    longer = make("dpsgd", dataclasses.replace(PLAN, steps=30))
+    bare = jpd.dpsgd(0.1, 1.0, 0.1, KEY, expected_batch_size=10, momentum=0.9)
+    carry = pickle.loads(pickle.dumps(run("dpsgd", start("dpsgd"), BATCHES[:1])))
+    for tx, message in (
+        (longer, r"this plan \(.*steps=30.*got that of .*steps=3,"),
+        (bare, "Go on with the plan's"),
     ):
-        run(longer, carry, 1)
+        with pytest.raises(ValueError, match=message):
+            jax.eval_shape(functools.partial(step, tx), *carry, *BATCHES[1])
     with pytest.raises(ValueError, match="steps=30"):
         saved = flax.serialization.to_bytes(carry)
-        flax.serialization.from_bytes(start("dpsgd", longer), saved)
-    with pytest.raises(ValueError, match="Go on with the plan's"):
-        run(
-            jpd.dpsgd(0.1, 1.0, 0.1, KEY, expected_batch_size=10, momentum=0.9),
-            carry,
-            1,
-        )
-    weaker = dataclasses.replace(PLAN, noise_multiplier=0.5)
-    state = run(make("dpsgd", weaker), carry, 1)[1]
+        flax.serialization.from_bytes(start("dpsgd", tx=longer), saved)
+    weaker = dataclasses.replace(PLAN, noise_multiplier=0.625)
+    state = jax.jit(step, static_argnums=0)(make("dpsgd", weaker), *carry, *BATCHES[1])[
+        1
+    ]
     assert PLAN.spent(state) == weaker.spent(state) > 3 * PLAN.spent(carry[1])
 
 
-@pytest.mark.parametrize("key", [KEY, SECRET], ids=["jax", "secret"])
-def test_the_state_resumes_the_batches_where_they_stopped(key):
-    plan = dataclasses.replace(PLAN)
-    tx = make("privatize", plan, key)
-    state = run(tx, start("privatize", tx), 2)[1]
-    assert_identical(list(plan.batches(state)), list(plan.batches(key))[2:])
+def test_the_state_resumes_the_batches_where_they_stopped():
+    state = run("dpsgd", start("dpsgd"), BATCHES[:2])[1]
+    assert_identical(batches(state), BATCHES[2:])
     with pytest.raises(ValueError, match="is at step 2, got 1"):
-        plan.batches(state, start=1)
+        PLAN.batches(state, start=1)
 
 
-def test_data_is_checked_and_indexed():
-    plan, values = dataclasses.replace(PLAN), np.arange(100) * 2
-    data = {"jax": jnp.array(values), "pandas": pd.Series(values, values[::-1])}
-    both = zip(plan.batches(KEY, data=data), plan.batches(KEY), strict=True)
-    for (batch, mask), (index, expected) in both:
-        assert batch["jax"].tolist() == batch["pandas"].tolist() == (2 * index).tolist()
-        assert_identical(mask, expected)
-    with pytest.raises(ValueError, match=r"data\[1\].*each of 100 examples.*\(90,\)"):
-        plan.batches(KEY, data=(values, jnp.zeros(90)))
+def test_the_batches_of_an_equal_plan_serve():
+    twin = pickle.loads(pickle.dumps(dataclasses.replace(PLAN)))
+    carry = start("dpsgd", None)
+    state = run("dpsgd", carry, batches(carry[1], twin))[1]
+    assert PLAN.spent(state) == twin.spent(state) > 0.5
 
 
-def test_batches_without_their_mask_warn():
-    plan = dataclasses.replace(PLAN)
-    tx, _ = make("dpsgd", plan), plan.batches(KEY)
-    with pytest.warns(UserWarning, match="grads have had no mask"):
-        step(tx, *start("dpsgd", tx), mask=None)
+def lines(order):
+    return tuple(x[np.array(order)] for x in BATCHES[1])
 
 
-@pytest.mark.parametrize("name", ["dpsgd", "lazy_dpsgd"])
-def test_a_secret_key_gives_noise_of_the_right_size_and_all_its_words_count(name):
-    def noise(key):
-        tx = getattr(PLAN, name)(2.0, 1.0, key)
-        params = jpd.privacy.defer(jnp.zeros((4000, 3)), name == NAMES[2], key)
-        flat, state = jpd.per_example_grad(lambda t, i: 0 * t[i].sum()), tx.init(params)
-        jitted = jax.jit(
-            lambda p, s: apply(
-                tx, flat(p, np.arange(2000), mask=np.ones(2000, bool)), s, p
-            )
+WRONG = {
+    "the last one again": BATCHES[0],
+    "the next one": BATCHES[2],
+    "another run's": batches(jpd.privacy.insecure_key(1))[1],
+    "a larger one": batches(plan=dataclasses.replace(PLAN, expected_batch_size=20))[1],
+    "a line twice, in place of padding": lines([*range(31), 0]),
+    "half of it twice": lines([*range(16)] * 2),
+    "halves of two": jax.tree.map(lambda a, b: np.r_[a[:16], b[16:]], *BATCHES[1:]),
+    "ones in its form": (BATCHES[1][0], jax.tree.map(np.ones_like, BATCHES[1][1])),
+}
+
+
+@each_optimizer
+def test_under_jit_a_wrong_batch_changes_nothing_and_halts_the_run(name):
+    before = run(name, start(name), BATCHES[:1])
+    is_own = lambda node: hasattr(node, "plan")
+    rest = lambda carry: [x for x in jax.tree.leaves(carry, is_own) if not is_own(x)]
+    for batch in WRONG.values():
+        after = run(name, before, [batch, *BATCHES[1:]])
+        assert_identical(rest(after), rest(before))
+        restored = flax.serialization.from_bytes(
+            before, flax.serialization.to_bytes(after)
         )
-        for _ in range(3):
-            params, state = jitted(params, state)
-        return np.asarray(jpd.privacy.release(params)[0]) / (0.3 * np.sqrt(3))
-
-    first, second = noise(SECRET), noise(SECRET + (SECRET == 7))
-    for rows in (first[:2000], first[2000:], (first - second) / np.sqrt(2)):
-        assert stats.kstest(rows.ravel(), "norm").pvalue > 0.01
+        for ask in (PLAN.spent, PLAN.batches):
+            with pytest.raises(ValueError, match="halted at step 1"):
+                ask(restored[1])
+    shuffled = run(name, before, [lines(range(31, -1, -1))])
+    assert_close(shuffled, run(name, before, BATCHES[1:2]))
 
 
-def test_kinds_of_key_are_not_mixed_in_silence():
-    with pytest.raises(ValueError, match=r"of the kind that privacy\.defer was given"):
-        start("lazy_dpsgd", make("lazy_dpsgd", key=SECRET), KEY)
-    with pytest.warns(UserWarning, match="state holds a JAX key"):
-        step(make("dpsgd", key=SECRET), *start("dpsgd", make("dpsgd")))
-    with pytest.raises(TypeError, match=r"secret_key.*got uint32 of shape \(7,\)\.$"):
-        make("dpsgd", key=SECRET[:7])
+def test_outside_jit_a_wrong_batch_raises():
+    tx, (params, state) = make("dpsgd"), start("dpsgd")
+    total = jax.jit(lambda ids, mask: clipped_sum(GRAD(params, ids, mask=mask), 1.0))
+    pieces = [
+        total(*x) for x in zip(INDEX.reshape(2, -1), MASK.reshape(2, -1), strict=True)
+    ]
+    for wrong in (pieces[:1], pieces * 2, pieces[:1] * 2, pieces + pieces[1:]):
+        with pytest.raises(
+            ValueError, match="not those of the plan's batch for step 0"
+        ):
+            tx.update(sum(wrong), state, params)
+    whole = run("dpsgd", (params, state), BATCHES[:1])
+    assert_close(apply(tx, sum(pieces), state, params), whole)
+    halted, ended = (run("dpsgd", whole, x)[1] for x in (BATCHES, BATCHES[1:]))
+    with pytest.raises(ValueError, match="halted at step 1"):
+        tx.update(sum(pieces), halted, params)
+    with pytest.warns(UserWarning, match="ended after 3 steps.*at step 4"):
+        tx.update(sum(pieces), ended, params)
 
 
-def test_adam_on_the_tower_is_privatize_and_then_a_partition():
-    adam, settings = optax.adam(0.05), {"expected_batch_size": 10}
-    groups = optax.partition({0: optax.sgd(0.1), 1: adam}, {"table": 0, "bias": 1})
+def vmapped(params):
+    return jax.vmap(jax.grad(loss), (None, 0))(params, INDEX)
 
-    def both(noise, steps):
-        lazy = jpd.lazy_dpsgd(0.1, 1.0, noise, KEY, dense=adam, **settings)
-        dense = optax.chain(jpd.privatize(1.0, noise, KEY, **settings), groups)
-        pairs = ("lazy_dpsgd", lazy), ("dpsgd", dense)
-        return [jpd.privacy.release(run(x, start(n, x), steps)[0])[0] for n, x in pairs]
 
-    assert_close(*both(0.0, 4))
-    lazy, dense = both(30.0, 1)  # The tower draws the same noise under both.
-    assert_close(lazy["bias"], dense["bias"])
-    assert 0.15 < lazy["table"].std() < 0.45
-    tx = make("lazy_dpsgd", dense=adam)
-    assert len({float(run(tx, start(NAMES[2], tx), n)[0]["bias"]) for n in (3, 5)}) == 1
+def replaced(params):
+    grads = GRAD(params, INDEX, mask=MASK)
+    return grads | {"bias": grads["bias"] - grads["bias"].mean()}
 
 
 @pytest.mark.parametrize(
-    "phases",
+    ("grads", "extra"),
     [
-        [(2.0, 0.01, 500), (1.0, 0.01, 500)],
-        [(0.8, 0.001, 10_000), (4.0, 0.2, 30), (20.0, 1.0, 1)],
-        [(5.0, 1.0, 2), (3.0, 1.0, 1)],
+        (lambda p: GRAD(p, IDS, mask=np.ones(100, bool)), {}),
+        (lambda p: GRAD(p, INDEX, mask=None), {}),
+        (lambda p: GRAD(p, INDEX, mask=np.asarray(MASK)), {}),
+        (lambda p: GRAD(p, INDEX, mask=MASK | True), {}),
+        (vmapped, {"mask": MASK}),
+        (replaced, {"mask": MASK}),
+        (lambda p: clipped_sum(replaced(p), 1.0, mask=MASK), {}),
+        (lambda p: clipped_sum(vmapped(p), 1.0), {}),
     ],
 )
-def test_a_run_in_phases(phases):
-    noise, rate, steps = zip(*phases, strict=True)
-    for name, peer in (
-        ("pld", dp.pld.PLDAccountant()),
-        ("rdp", dp.rdp.RdpAccountant()),
-    ):
-        given = {"sampling_rate": rate, "steps": np.array(steps), "accountant": name}
-        spent = jpd.privacy.epsilon(list(noise), delta=1e-5, **given)
-        assert spent == pytest.approx(gaussians(peer, *phases).get_epsilon(1e-5), 0.01)
-
-
-def test_a_schedule_of_noise_is_rounded_on_the_safe_side():
-    noise, run = np.linspace(2, 1.7, 200), {"sampling_rate": 0.05, "delta": 1e-5}
-    peer = dp.rdp.RdpAccountant(np.arange(2, 40))
-    exact = gaussians(peer, *((x, 0.05, 1) for x in noise)).get_epsilon(1e-5)
-    spent = jpd.privacy.epsilon(noise, steps=1, accountant="rdp", **run)
-    assert exact < spent < 1.02 * exact
-    assert 0.8 * exact < jpd.privacy.epsilon(noise, steps=1, **run) < exact
-    with pytest.raises(ValueError, match="may have 400 phases"):
-        jpd.privacy.epsilon(np.geomspace(1, 100, 500), steps=1, **run)
-    with pytest.raises(ValueError, match=r"one length, got the lengths \[2, 3\]"):
-        jpd.privacy.epsilon([1, 2], steps=[1, 2, 3], **run)
-    assert jpd.privacy.epsilon([1, 0], steps=1, **run) == np.inf
-
-
-def test_an_example_that_is_clipped_twice_warns():
-    plan = dataclasses.replace(PLAN)
-    tx, (index, mask) = make("dpsgd", plan), next(plan.batches(KEY))
-    params, state = start("dpsgd", tx)
-    grad = lambda n: jpd.per_example_grad(loss)(
-        params, index.repeat(n) % 9, mask=mask.repeat(n)
+def test_what_shows_no_batch_is_refused_under_jit_too(grads, extra):
+    update = lambda params, state: make("dpsgd").update(
+        grads(params), state, params, **extra
     )
-    once = jpd.privacy.clipped_sum(grad(1), 1.0)
-    tx.update(once, state, params)
-    for grads in (grad(5), once + once):
-        with pytest.warns(UserWarning, match="clipped twice"):
-            tx.update(grads, state, params)
+    with pytest.raises(ValueError, match=r"with the mask that plan\.batches gave"):
+        jax.eval_shape(update, *start("dpsgd"))
 
 
-@pytest.mark.parametrize("has_table", [False, True])
-def test_a_clipped_sum_is_not_summed_over_devices_by_hand(has_table):
-    w, axis = jnp.ones(9), None if has_table else "d"
-    tx = PLAN.dpsgd(0.1, 1.0, KEY, axis_name=axis)
-    grad = jpd.per_example_grad(lambda w, i: w[i] if has_table else (w * i).sum())
+def test_the_mask_may_come_later_and_leave_more_out():
+    tx, carry = make("dpsgd"), start("dpsgd")
 
-    def step(ids):
-        total = jpd.privacy.clipped_sum(grad(w, ids, mask=None), 1.0)
-        return tx.update(jax.lax.psum(total, "d"), tx.init(w), w)[0]
+    @jax.jit
+    def each_way(params, state):
+        unmasked, total = GRAD(params, INDEX, mask=None), vmapped(params)
+        return (
+            apply(tx, unmasked, state, params, mask=MASK),
+            apply(tx, clipped_sum(total, 1.0, mask=MASK), state, params),
+        )
 
-    mesh = jax.sharding.Mesh(jax.devices(), "d")
-    split = jax.shard_map(step, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P())
-    with pytest.raises((TypeError, ValueError), match=r"lax\.psum"):
-        split(IDS) if has_table else jax.pmap(step, "d")(IDS.reshape(4, 2))
-
-
-def test_dense_pieces_add_up_in_a_loop():
-    piece = lambda grads: jpd.privacy.clipped_sum(grads, 1.0)
-    pieces, tx = jnp.ones((3, 2)), jpd.privatize(1.0, 0.0, KEY, expected_batch_size=1)
-    total, _ = jax.lax.scan(lambda a, x: (a + piece(x), None), piece(pieces[0]), pieces)
-    assert tx.update(total, tx.init(0.0), 0.0)[0] == 8
+    assert_close(each_way(*carry), [run("dpsgd", carry, BATCHES[:1])] * 2)
+    empty = [(ids, mask & False) for ids, mask in BATCHES]
+    other = [(ids * 0, mask & (ids < 0)) for ids, mask in BATCHES]
+    first, second = (run("dpsgd", carry, x) for x in (empty, other))
+    assert_identical(first, second)
+    assert PLAN.spent(first[1]) > 0.5
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, jax.vmap])
-def test_a_secret_key_is_not_made_a_constant(wrap):
-    with pytest.raises(RuntimeError, match="Call it outside"):
-        wrap(lambda _: jpd.privacy.secret_key())(np.zeros(2))
+def test_leaves_from_lines_in_two_orders_halt_the_run():
+    @jax.jit
+    def update(params, state):
+        ahead, back = (GRAD(params, INDEX[::n], mask=MASK[::n]) for n in (1, -1))
+        return make("dpsgd").update(ahead | {"bias": back["bias"]}, state, params)[1]
+
+    with pytest.raises(ValueError, match="halted at step 0"):
+        PLAN.spent(update(*start("dpsgd")))
 
 
-def test_a_plan_that_is_changed_warns():
-    settings = {"num_examples": 99, "expected_batch_size": 9, "steps": 3}
-    plan = jpd.privacy.plan(**settings, epsilon=1, delta=1e-5, accountant="rdp")
-    assert dataclasses.replace(plan) == plan
-    with pytest.warns(UserWarning, match="changed after its noise was found"):
-        dataclasses.replace(plan, steps=30)
+def test_a_scan_over_stacked_batches():
+    body = lambda carry, batch: (step(make("dpsgd"), *carry, *batch), None)
+    stacked = tuple(map(np.stack, zip(*BATCHES, strict=True)))
+    ended = jax.lax.scan(body, start("dpsgd"), stacked)[0]
+    assert_close(ended, run("dpsgd", start("dpsgd"), BATCHES))
+
+
+def on_devices(where, function):
+    if where == "shard_map":
+        specs = P(), P(), P("d"), P("d")
+        split = jax.jit(
+            jax.shard_map(function, mesh=MESH, in_specs=specs, out_specs=P())
+        )
+        return lambda carry, batch: split(
+            *carry, *jax.device_put(batch, jax.NamedSharding(MESH, P("d")))
+        )
+    split = jax.pmap(function, axis_name="d", in_axes=(None, None, 0, 0))
+    return lambda carry, batch: jax.tree.map(
+        lambda x: np.asarray(x)[3], split(*carry, *(x.reshape(4, -1) for x in batch))
+    )
+
+
+@pytest.mark.parametrize("where", ["shard_map", "pmap"])
+def test_a_split_batch_needs_its_axis_name(where):
+    named, unnamed = (
+        on_devices(where, functools.partial(step, make("dpsgd", axis_name=axis)))
+        for axis in ("d", None)
+    )
+    carry = start("dpsgd")
+    assert_close(named(carry, BATCHES[0]), run("dpsgd", carry, BATCHES[:1]))
+    with pytest.raises(ValueError, match="halted at step 0"):
+        PLAN.spent(named(carry, tuple(np.tile(x[:8], 4) for x in BATCHES[0]))[1])
+    with pytest.raises(ValueError, match="axis_name="):
+        PLAN.spent(unnamed(carry, BATCHES[0])[1])
+
+
+def test_a_batch_that_vmap_splits_halts_the_run():
+    split = jax.vmap(functools.partial(step, make("dpsgd")), (None, None, 0, 0))
+    _, states = jax.jit(split)(*start("dpsgd"), INDEX.reshape(4, 8), MASK.reshape(4, 8))
+    with pytest.raises(ValueError, match="halted at step 0"):
+        PLAN.spent(states)
+
+
+def test_data_around_the_noise_is_refused_even_if_it_may_be_unused():
+    def update(tx, params, state):
+        return tx.update(GRAD(params, INDEX, mask=MASK), state, params, labels=IDS)
+
+    carry, public = start("dpsgd"), make("dpsgd", public=("labels",))
+    assert jax.eval_shape(functools.partial(update, public), *carry)[0].keys() == {
+        "table",
+        "bias",
+    }
+    with pytest.raises(ValueError, match=r'public=\("labels",\)'):
+        jax.eval_shape(functools.partial(update, make("dpsgd")), *carry)

@@ -82,8 +82,7 @@ def test_the_clipped_sum_equals_that_of_vmap_grad(build):
     mask = np.array([True, True, True, False, True])
     expected, _ = clipped_by_numpy(jax.tree.map(lambda x: x[mask], whole), clip)
     grads = jax.jit(jpd.per_example_grad(loss))(params, IDS, Y, mask=mask)
-    assert "ExampleRows" in str(jax.tree.structure(grads))
-    assert "ExampleFactors" in str(jax.tree.structure(grads))
+    assert optax.tree.size(grads) < optax.tree.size(whole)
     run = jax.jit(clipped, static_argnums=2)
     assert_close(run(grads, params, clip), expected, 2e-5, atol=2e-6 * clip)
     assert_close(run(whole, params, clip), clipped_by_numpy(whole, clip)[0], 1e-4)
@@ -183,7 +182,7 @@ def test_no_table_or_matrix_is_formed_per_example():
 
 def test_aux_is_per_example():
     grad = jpd.per_example_grad(lambda w, *, y: (w * y, 2 * y), has_aux=True)
-    assert_close(grad(1.0, y=Y, mask=None), (Y, 2 * Y))
+    assert_close(list(map(np.asarray, grad(1.0, y=Y, mask=None))), (Y, 2 * Y))
 
 
 def test_bad_calls():

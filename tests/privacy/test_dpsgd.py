@@ -74,6 +74,30 @@ def test_examples_summed_by_shard_map_are_refused():
         jax.jit(step)(jnp.ones(3), jnp.ones((8, 3)))
 
 
+@pytest.mark.parametrize("has_table", [False, True])
+def test_a_clipped_sum_is_not_summed_over_devices_by_hand(has_table):
+    w, axis = jnp.ones(9), None if has_table else "d"
+    tx = jpd.dpsgd(0.1, 1.0, 1.0, KEY, expected_batch_size=8, axis_name=axis)
+    grad = jpd.per_example_grad(lambda w, i: w[i] if has_table else (w * i).sum())
+
+    def step(ids):
+        total = jpd.privacy.clipped_sum(grad(w, ids, mask=None), 1.0)
+        return tx.update(jax.lax.psum(total, "d"), tx.init(w), w)[0]
+
+    ids, mesh = np.arange(8), jax.sharding.Mesh(jax.devices(), "d")
+    split = jax.shard_map(step, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P())
+    message = "does not accept dtype key<SparseRows" if has_table else r"lax\.psum"
+    with pytest.raises((TypeError, ValueError), match=message):
+        split(ids) if has_table else jax.pmap(step, "d")(ids.reshape(4, 2))
+
+
+def test_dense_pieces_add_up_in_a_loop():
+    piece = lambda grads: jpd.privacy.clipped_sum(grads, 1.0)
+    pieces, tx = jnp.ones((3, 2)), jpd.privatize(1.0, 0.0, KEY, expected_batch_size=1)
+    total, _ = jax.lax.scan(lambda a, x: (a + piece(x), None), piece(pieces[0]), pieces)
+    assert tx.update(total, tx.init(0.0), 0.0)[0] == 8
+
+
 def test_wrappers_that_would_void_the_guarantee_are_refused():
     tx, w = jpd.dpsgd(1.0, 1.0, 1.0, KEY, expected_batch_size=8), [jnp.ones(3)] * 2
     with pytest.raises(ValueError, match="all params"):

@@ -1,6 +1,7 @@
 import functools
 
 import flax.linen as nn
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,20 +10,20 @@ import pytest
 from scipy import stats
 
 import jaxopt_pd as jpd
-from jaxopt_pd import _random
-from jaxopt_pd.privacy import _row_noise, defer, release
+from jaxopt_pd.privacy import defer, insecure_key, release
 from tests.helpers import apply, assert_close, assert_identical, jit_apply, temp_bytes
 
 KEY = jax.random.key(0)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def run(tx, loss, params, batches, state=None):
     def step(carry, ids):
         grads = jpd.per_example_grad(loss)(carry[0], ids, mask=None)
         return apply(tx, grads, carry[1], carry[0]), None
 
     state = tx.init(params) if state is None else state
-    return jax.jit(functools.partial(jax.lax.scan, step))((params, state), batches)[0]
+    return jax.lax.scan(step, (params, state), batches)[0]
 
 
 def lazy(rate=1.0, clip=1.0, noise=1.0, factory=jpd.lazy_dpsgd):
@@ -102,17 +103,17 @@ def test_tables_and_other_leaves_get_independent_noise():
     params = defer([jnp.zeros((2000, 4))] * 3, [True, True, False], KEY)
     loss = lambda tables, ids: flat(tables[0], ids) + flat(tables[1], ids)
     ids = np.tile(np.arange(1000), (3, 1, 1))
-    model = np.hstack(release(run(lazy(), loss, params, ids)[0])[0])
+    model = np.hstack(release(run(LAZY, loss, params, ids)[0])[0])
     for rows in (model[:1000], model[1000:]):
         assert_close(
             np.cov(np.hstack([rows[1:], rows[:-1]]).T) / 3, np.eye(24), 0, 0.16
         )
 
 
+@jax.jit
 def owing():
-    return run(
-        lazy(), flat, defer(jnp.zeros((500, 8)), True, KEY), np.zeros((4, 1, 1), int)
-    )
+    params = defer(jnp.zeros((500, 8)), True, KEY)
+    return run(LAZY, flat, params, np.zeros((4, 1, 1), int))
 
 
 def test_every_read_in_a_step_sees_the_value_that_is_stored():
@@ -124,7 +125,7 @@ def test_every_read_in_a_step_sees_the_value_that_is_stored():
 
     ids = np.full((3, 2), 7)
     grads, seen = jax.jit(jpd.per_example_grad(loss, True))(params, ids, mask=None)
-    stored = jit_apply(lazy(), grads, state, params)[0].unpaid[7]
+    stored = jit_apply(LAZY, grads, state, params)[0].unpaid[7]
     assert stored.all()
     assert_identical(seen, jnp.broadcast_to(stored, seen.shape))
 
@@ -135,7 +136,7 @@ def test_releasing_twice_and_in_mid_run():
     again, params = release(params)
     assert_identical(again, first)
     ids = np.tile(np.arange(250), (9, 1, 1))
-    last = release(run(lazy(), flat, params, ids, state)[0])[0]
+    last = release(run(LAZY, flat, params, ids, state)[0])[0]
     assert_normal(first, 4)
     assert_normal(last - first, 9)
     assert abs(np.corrcoef(first.ravel(), (last - first).ravel())[0, 1]) < 0.05
@@ -204,7 +205,7 @@ def test_the_table_is_not_copied(wrap, power):
 def test_other_refusals():
     params, ids = defer(jnp.zeros((5, 2)), True, KEY), np.zeros((1, 1, 1), int)
     with pytest.raises(ValueError, match="reads all of it"):
-        run(lazy(), lambda t, i: flat(t, i) + (t**2).sum(), params, ids)
+        run(LAZY, lambda t, i: flat(t, i) + (t**2).sum(), params, ids)
     with pytest.raises(ValueError, match="only lazy_dpsgd"):
         run(lazy(factory=jpd.dpsgd), flat, params, ids)
     with pytest.raises(ValueError, match="from per_example_grad"):
@@ -220,7 +221,7 @@ def test_other_refusals():
 def test_tables_deferred_with_one_key_get_independent_noise():
     params = [defer(jnp.zeros((2000, 4)), True, KEY) for _ in range(2)]
     loss = lambda tables, ids: flat(tables[0], ids) + flat(tables[1], ids)
-    params = run(lazy(), loss, params, np.tile(np.arange(1000), (3, 1, 1)))[0]
+    params = run(LAZY, loss, params, np.tile(np.arange(1000), (3, 1, 1)))[0]
     first, second = (release(table)[0] for table in params)
     for rows in (slice(1000), slice(1000, None)):
         assert_normal((first - second)[rows], 6)
@@ -229,7 +230,7 @@ def test_tables_deferred_with_one_key_get_independent_noise():
 def test_a_second_defer_with_the_old_key_repeats_no_noise():
     model, state, ids = jnp.zeros((2000, 4)), None, np.zeros((2, 1, 1), int)
     for _ in range(2):
-        params, state = run(lazy(), flat, defer(model, True, KEY), ids, state)
+        params, state = run(LAZY, flat, defer(model, True, KEY), ids, state)
         model = release(params)[0]
     assert_normal(model, 4)
 
@@ -256,12 +257,53 @@ def test_noise_below_the_rounding_reaches_read_and_unread_rows_alike(rate):
         assert abs((rows - 1.5).std() / (rate / 65_536) / steps**0.5 - 1) < 0.04
 
 
-def test_noise_too_small_to_hide_the_rounding_warns():
-    tx, params = many(0.001, 1.0), defer(jnp.full((4, 2), 1.5), True, KEY)
-    with pytest.warns(UserWarning, match="noise that a step adds"):
-        params, _ = run(tx, flat, params, np.zeros((3, 1, 1), int))
-    with pytest.warns(UserWarning, match="noise that it is owed"):
+def test_noise_too_small_to_hide_the_rounding_is_refused():
+    params = defer(jnp.full((4, 2), 1.5), True)
+    with pytest.raises(ValueError, match="noise that a step adds"):
+        many(0.001, 1.0).init(params)
+    plan = jpd.privacy.Plan(10**6, 65_536, 100, 10.0, 1e-7, 1.0, "rdp")
+    peaking = lambda peak: optax.warmup_cosine_decay_schedule(0.0, peak, 10, 100)
+    assert plan.spent(plan.lazy_dpsgd(peaking(0.1), 1.0).init(params)) == 0
+    with pytest.raises(ValueError, match="noise that a step adds"):
+        plan.lazy_dpsgd(peaking(0.001), 1.0).init(params)
+    tx, ids = many(lambda _: 0.005, 1.0), np.zeros((4, 1, 1), int)
+    params, state = run(tx, flat, params, ids)
+    with pytest.raises(ValueError, match="noise that it is owed"):
         release(params)
+    assert release(run(tx, flat, params, ids, state)[0])[0].std() > 0
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_released_params_cannot_be_used_again(is_restored):
+    params, state = owing()
+    if is_restored:
+        saved = flax.serialization.to_bytes(params)
+        params = flax.serialization.from_bytes(params, saved)
+    grad = lambda t: jpd.per_example_grad(flat)(t, np.ones(1, int), mask=None)
+    step = jax.jit(lambda t: apply(LAZY, grad(t), state, t)[0])
+    step(params)
+    model, settled = release(params)
+    for use in (release, grad):
+        with pytest.raises(ValueError, match="have been released"):
+            use(params)
+    with pytest.raises((RuntimeError, ValueError), match=r"been (deleted|released)"):
+        step(params)
+    assert_normal(model - params.unpaid, 4)
+    assert_normal(release(step(settled))[0] - model, 1)
+
+
+def test_a_secret_table_is_released_outside_jit_also_as_a_stack():
+    params = run(
+        LAZY, flat, defer(jnp.zeros((500, 8)), True), np.zeros((4, 1, 1), int)
+    )[0]
+    with pytest.raises(ValueError, match="Call it outside"):
+        jax.jit(release)(params)
+    stack = jax.pmap(lambda _: params)(np.zeros(4))
+    models, settled = release(stack)
+    assert_close(models, np.stack([release(params)[0]] * 4))
+    assert_identical(release(settled)[0], models)
+    with pytest.raises(ValueError, match="have been released"):
+        release(stack)
 
 
 def test_a_table_grown_past_its_debts_is_refused():
@@ -269,10 +311,32 @@ def test_a_table_grown_past_its_debts_is_refused():
         release(defer(jnp.zeros(5), True, KEY)._replace(unpaid=jnp.zeros(9)))
 
 
-def test_repeats_draw_once_from_a_secret_key_and_get_their_rows_noise():
-    key = _random.derive(np.arange(8, dtype="u4"), _random.Stream.READ)
-    ids, rows = np.random.default_rng(0).integers(0, 900, (600, 4)), jnp.zeros((4, 11))
-    each = jax.jit(jax.vmap(lambda ids: _row_noise.of_rows(key, rows, ids)))(ids)
-    assert_close(
-        each, _random.normal(key, np.zeros((900, 11), "f4"), jnp.arange(900))[ids]
-    )
+def test_an_id_has_one_noise_in_a_long_batch_and_in_a_short_one():
+    table = defer(jnp.zeros((900, 11)), True, insecure_key(0))
+    table = run(LAZY, flat, table, np.zeros((1, 1, 1), int))[0]
+    grad = jpd.per_example_grad(lambda t, i: (0.0, t[i]), has_aux=True)
+    read = jax.jit(lambda ids: grad(table, ids, mask=None)[1])
+    ids = np.random.default_rng(0).integers(0, 900, (600, 4))
+    once = np.concatenate(list(map(read, np.arange(900).reshape(-1, 9))))
+    assert_normal(once, 1)
+    assert_close(read(ids), once[ids])
+
+
+def test_adam_on_the_tower_is_privatize_and_then_a_partition():
+    adam, settings = optax.adam(0.05), {"expected_batch_size": 10}
+    groups = optax.partition({0: optax.sgd(0.1), 1: adam}, [0, 1])
+    loss = lambda params, i: jnp.sin(params[0][i].sum() + params[1])
+
+    @jax.jit
+    def both(noise, ids):
+        ours = jpd.lazy_dpsgd(0.1, 1.0, noise, KEY, dense=adam, **settings)
+        theirs = optax.chain(jpd.privatize(1.0, noise, KEY, **settings), groups)
+        params = [jnp.ones((9, 2)), jnp.zeros(())]
+        deferred = run(ours, loss, defer(params, [True, False], KEY), ids)[0]
+        return release(deferred)[0], run(theirs, loss, params, ids)[0]
+
+    ids = np.arange(32).reshape(4, 8) % 5
+    assert_close(*both(0.0, ids))
+    ours, theirs = both(3e3, ids)  # The tower draws the same noise, which swamps all.
+    assert_close(ours[1], theirs[1], 0, atol=1e-3)
+    assert 30 < ours[0].std() < 90

@@ -1,5 +1,3 @@
-import dataclasses
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,20 +9,18 @@ from jax import P
 import jaxopt_pd as jpd
 from tests.helpers import apply, assert_close, assert_identical, temp_bytes
 
-KEY, SECRET = jax.random.key(0), np.arange(8, dtype=np.uint32)
+KEY, SECRET = jax.random.key(0), jpd.privacy.insecure_key(0)
 RNG = np.random.default_rng(0)
 COUNTS = np.append(RNG.integers(1, 6, 39), 12)
 OWNER = RNG.permutation(np.arange(40).repeat(COUNTS))
-each_key = pytest.mark.parametrize("key", [KEY, SECRET], ids=["jax", "secret"])
 
 
-def plan(users=40, batch=10, steps=3000):
-    return jpd.privacy.Plan(users, batch, steps, 1.0, 1e-5, 1.0)
+def plan(users=40, batch=10, steps=3000, noise=1.0):
+    return jpd.privacy.Plan(users, batch, steps, 500.0, 1e-5, noise, "rdp")
 
 
-@each_key
-def test_users_are_poisson_and_their_examples_a_fair_sample(key):
-    batches = list(plan().user_batches(key, OWNER, max_examples=4))
+def test_users_are_poisson_and_their_examples_a_fair_sample():
+    batches = list(plan().user_batches(SECRET, OWNER, max_examples=4))
     assert len({index.shape for index, _ in batches}) <= 4
     chosen, drawn = [], []
     for index, mask in batches:
@@ -38,6 +34,19 @@ def test_users_are_poisson_and_their_examples_a_fair_sample(key):
     assert_close(np.cov(np.transpose(chosen)), np.eye(40) * 0.1875, 0, atol=0.018)
     chance = 0.25 * np.minimum(4 / COUNTS[OWNER], 1)
     assert_close(np.mean(drawn, 0), chance, 0, atol=0.03)
+
+
+@pytest.mark.parametrize("size", [2, 100_000])
+def test_a_sample_of_most_of_a_users_examples_has_no_repeats_and_no_bias(size):
+    count, steps = size * 5 // 2, 1000 if size == 2 else 2
+    own = plan(users=1, batch=1, steps=steps, noise=10.0)
+    batches = own.user_batches(
+        SECRET, np.ones(count, int), max_examples=size, multiple_of=1
+    )
+    samples = np.sort([index[0] for index, _ in batches])
+    assert np.diff(samples).all()
+    fifths = np.bincount(samples.ravel() * 5 // count) / samples.size
+    assert_close(fifths, np.full(5, 0.2), 0, atol=samples.size**-0.5)
 
 
 def test_ids_may_be_text_or_wide_and_a_run_resumes():
@@ -64,7 +73,7 @@ def test_ids_may_be_text_or_wide_and_a_run_resumes():
 )
 def test_bad_users(users, message):
     with pytest.raises(ValueError, match=message):
-        plan().user_batches(KEY, users, max_examples=2)
+        plan().user_batches(SECRET, users, max_examples=2)
 
 
 class Model(nn.Module):
@@ -149,17 +158,18 @@ def test_a_user_with_500_examples_moves_the_sum_by_the_clip():
 
 def test_a_lazy_step_takes_the_memory_of_the_batch():
     tx = plan().lazy_dpsgd(0.1, 1.0, SECRET, dense=optax.adam(0.1))
+    _, mask = next(plan().user_batches(SECRET, OWNER, max_examples=3))
 
     def needs(rows):
-        def step(params, state):
+        def step(params, state, mask):
             grad = jpd.per_user_grad(lambda *xs: loss(*xs, Model(rows)))
-            return apply(tx, grad(params, IDS, Y, mask=MASK), state, params)
+            return apply(tx, grad(params, IDS, Y, mask=mask), state, params)
 
         make = lambda: jpd.privacy.defer(
             Model(rows).init(KEY, IDS[0, 0]), TABLES, SECRET
         )
         params = jax.eval_shape(make)
-        return temp_bytes(step, params, jax.eval_shape(tx.init, params))
+        return temp_bytes(step, params, jax.eval_shape(tx.init, params), mask[:8])
 
     assert needs(10**7) < 2 * 10**6
 
@@ -175,24 +185,26 @@ def test_aux_and_bad_calls():
         jpd.per_user_grad(lambda p, y: y * jnp.ones(2))(PARAMS, Y, mask=None)
 
 
-def test_a_user_who_is_clipped_in_parts_warns():
-    own, table = dataclasses.replace(plan()), jnp.zeros(len(OWNER))
-    tx, read = own.dpsgd(0.1, 1.0, KEY), lambda t, i: t[i]
-    index, mask = next(own.user_batches(KEY, OWNER, max_examples=4))
+def test_a_user_who_is_clipped_in_parts_is_refused():
+    own, table = plan(), jnp.zeros(len(OWNER))
+    tx = own.dpsgd(0.1, 1.0)
+    state = tx.init(table)
+    index, mask = next(own.user_batches(state, OWNER, max_examples=4, multiple_of=32))
 
-    def update(grad, split):
-        pieces = (
-            grad(read)(table, i, mask=m)
-            for i, m in zip(split(index), split(mask), strict=True)
-        )
-        tx.update(
-            sum(jpd.privacy.clipped_sum(x, 1.0) for x in pieces), tx.init(table), table
-        )
+    def spent(grad, split):
+        @jax.jit
+        def update(*batch):
+            pieces = zip(*map(split, batch), strict=True)
+            grads = (grad(lambda t, i: t[i])(table, i, mask=m) for i, m in pieces)
+            total = sum(jpd.privacy.clipped_sum(x, 1.0) for x in grads)
+            return tx.update(total, state, table)[1]
 
-    update(jpd.per_user_grad, lambda x: x.reshape(2, -1, 4))
+        return own.spent(update(index, mask))
+
+    assert spent(jpd.per_user_grad, lambda x: x.reshape(2, -1, 4)) > 0
     for grad, split in (
-        (jpd.per_example_grad, lambda x: x.reshape(2, -1)),
-        (jpd.per_user_grad, lambda x: np.hsplit(x, 2)),
+        (jpd.per_example_grad, lambda x: x.reshape(1, -1)),
+        (jpd.per_user_grad, lambda x: (x[:, :2], x[:, 2:])),
     ):
-        with pytest.warns(UserWarning, match="no user is protected"):
-            update(grad, split)
+        with pytest.raises(ValueError, match="a user's examples stay in one line"):
+            spent(grad, split)

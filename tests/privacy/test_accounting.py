@@ -1,18 +1,15 @@
+import dataclasses
 import logging
 import sys
 
 import dp_accounting as dp
-import jax
 import numpy as np
 import pytest
 from scipy import optimize, stats
 
 import jaxopt_pd as jpd
-from tests.helpers import assert_close, assert_identical
 
-KEY = jax.random.key(0)
 RUN = {"num_examples": 400, "expected_batch_size": 40, "steps": 30, "delta": 1e-5}
-PLAN = jpd.privacy.Plan(400, 40, 5000, 1.0, 1e-5, 1.0)
 
 
 @pytest.mark.parametrize(("accountant", "expected"), [("rdp", 2.597), ("pld", 2.382)])
@@ -136,29 +133,72 @@ def test_a_plan_leaves_the_log_alone(accountant, caplog, monkeypatch):
         assert not logging.root.handlers
 
 
-@pytest.mark.parametrize("key", [KEY, np.arange(8, dtype="u4")], ids=["jax", "secret"])
-def test_batches_are_poisson_in_few_shapes(key):
-    batches = list(PLAN.batches(key))
-    assert 1 < len({len(index) for index, _ in batches}) <= 4
-    member = np.array([np.bincount(i[mask], minlength=400) for i, mask in batches])
-    assert member.shape == (5000, 400)
-    assert member.max() == 1
-    assert_close((member.sum(1).mean(), member.sum(1).var()), (40, 36), 0.05, atol=0)
-    assert_close(member.mean(0), np.full(400, 0.1), 0, atol=0.02)
-    with_next_step = np.hstack([member[1:, :20], member[:-1, :20]])
-    assert_close(np.corrcoef(with_next_step.T), np.eye(40), 0, atol=0.06)
+def gaussians(accountant, *phases):
+    for noise, rate, steps in phases:
+        event = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
+        accountant.compose(event, steps)
+    return accountant
 
 
-def test_a_run_resumes_with_the_same_batches():
-    resumed = list(PLAN.batches(jax.random.PRNGKey(0), start=4990))
-    assert_identical(resumed, list(PLAN.batches(KEY))[4990:])
-    other = next(PLAN.batches(jax.random.key(1), start=4990))
-    assert not np.array_equal(other[0], resumed[0][0])
+@pytest.mark.parametrize(
+    "phases",
+    [
+        [(2.0, 0.01, 500), (1.0, 0.01, 500)],
+        [(0.8, 0.001, 10_000), (4.0, 0.2, 30), (20.0, 1.0, 1)],
+        [(5.0, 1.0, 2), (3.0, 1.0, 1)],
+    ],
+)
+def test_a_run_in_phases(phases):
+    noise, rate, steps = zip(*phases, strict=True)
+    for name, peer in (
+        ("pld", dp.pld.PLDAccountant()),
+        ("rdp", dp.rdp.RdpAccountant()),
+    ):
+        given = {"sampling_rate": rate, "steps": np.array(steps), "accountant": name}
+        spent = jpd.privacy.epsilon(list(noise), delta=1e-5, **given)
+        assert spent == pytest.approx(gaussians(peer, *phases).get_epsilon(1e-5), 0.01)
 
 
-def test_the_whole_set_at_every_step():
-    index, mask = next(jpd.privacy.Plan(5, 5, 1, 1, 0.1, 1).batches(KEY, multiple_of=3))
-    assert (len(index), sorted(index[mask])) == (6, [0, 1, 2, 3, 4])
+def test_a_schedule_of_noise_is_rounded_on_the_safe_side():
+    noise, run = np.linspace(2, 1.7, 200), {"sampling_rate": 0.05, "delta": 1e-5}
+    peer = dp.rdp.RdpAccountant(np.arange(2, 40))
+    exact = gaussians(peer, *((x, 0.05, 1) for x in noise)).get_epsilon(1e-5)
+    spent = jpd.privacy.epsilon(noise, steps=1, accountant="rdp", **run)
+    assert exact < spent < 1.02 * exact
+    assert 0.8 * exact < jpd.privacy.epsilon(noise, steps=1, **run) < exact
+    with pytest.raises(ValueError, match="may have 400 phases"):
+        jpd.privacy.epsilon(np.geomspace(1, 100, 500), steps=1, **run)
+    with pytest.raises(ValueError, match=r"one length, got the lengths \[2, 3\]"):
+        jpd.privacy.epsilon([1, 2], steps=[1, 2, 3], **run)
+    assert jpd.privacy.epsilon([1, 0], steps=1, **run) == np.inf
+
+
+def test_no_plan_states_an_epsilon_that_its_noise_does_not_give():
+    with pytest.raises(ValueError, match="spends an epsilon of inf"):
+        jpd.privacy.Plan(1000, 20, 50, 1.0, 1e-5, 0.0)
+    plan = jpd.privacy.plan(**RUN, epsilon=1, accountant="rdp")
+    noise = plan.noise_multiplier
+    assert dataclasses.replace(plan) == plan
+    assert dataclasses.replace(plan, noise_multiplier=2 * noise).epsilon == 1
+    for change in (
+        {"noise_multiplier": 0.99 * noise},
+        {"steps": 31},
+        {"epsilon": 0.99},
+        {"selection": 0.5},
+    ):
+        with pytest.raises(ValueError, match=r"the plan states .* Call privacy\.plan"):
+            dataclasses.replace(plan, **change)
+    with pytest.raises(ValueError, match=r"below 1 / num_examples, 2.5e-07, got 1e-05"):
+        dataclasses.replace(plan, num_examples=4 * 10**6)
+
+
+def test_below_the_reach_of_the_tight_accountant_it_takes_the_renyi_bound():
+    run = 3.0, 0.01, 1000, 1e-16
+    expected = peer(dp.rdp.RdpAccountant(range(2, 200)), *run)
+    assert spend(*run) == pytest.approx(expected, 1e-6)
+    settings = RUN | {"epsilon": 1.0, "delta": 1e-16, "selection": 0.2}
+    tight, renyi = (jpd.privacy.plan(**settings, accountant=x) for x in ("pld", "rdp"))
+    assert tight.noise_multiplier == renyi.noise_multiplier
 
 
 @pytest.mark.parametrize(
@@ -168,7 +208,7 @@ def test_the_whole_set_at_every_step():
         {"steps": 0},
         {"epsilon": 0},
         {"delta": 0},
-        {"delta": 1e-300},
+        {"delta": 1 / 400},
         {"accountant": "moments"},
         {"num_examples": 1e3},
     ],

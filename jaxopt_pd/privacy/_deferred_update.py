@@ -10,11 +10,11 @@ from jaxopt_pd import _arrays, _kernels
 from jaxopt_pd._rows import compensated
 from jaxopt_pd._rows.guard import Guarded
 from jaxopt_pd._rows.merged import Merged
-from jaxopt_pd.privacy._deferred import DeferredTable, Due
+from jaxopt_pd.privacy._deferred import DeferredTable, NoisedRows
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class Payment(
+class DeferredUpdate(
     Guarded,
     advice="nothing may be chained after lazy_dpsgd: momentum, weight decay and"
     " rescaling would miss the noise that is still owed. Use jaxopt_pd.dpsgd, or"
@@ -35,41 +35,37 @@ class Payment(
         return table if self.adds is None else self.adds.add_to(table, self.adds.ids)
 
 
-def update_of(
+def of(
     table: DeferredTable,
     step: Merged,
-    due: Due | None,
+    noised: NoisedRows | None,
     is_current: jax.Array,
     deviation: jax.Array,
-    key: jax.Array,
 ) -> DeferredTable:
-    """What `optax.apply_updates` adds to `table`.
+    """What `optax.apply_updates` adds to the rows of `table`, and to its debts.
 
     Args:
         table: As it was read.
         step: Without its noise. It lists every row that was read.
-        due: Those rows as they were read, unless they must be drawn again.
+        noised: Those rows as they were read, unless they must be drawn again.
         is_current: Whether to store them.
         deviation: Of the noise that this step leaves every weight owed.
-        key: It is added to the table's, so that tables that had the same one part ways.
     """
     count = None
-    if due is None:
+    if noised is None:
         count, table = step.count, jax.tree.map(jnp.asarray, table)
-        _, due = step.in_chunks(
-            lambda _, rows, __: (None, Due.of(table, rows.ids)), None
+        _, noised = step.in_chunks(
+            lambda _, rows, __: (None, NoisedRows.of(table, rows.ids)), None
         )
-        due = due._replace(ids=jnp.where(step.ids < 0, -1, due.ids))
-    ids = jnp.where(is_current, due.ids, -1)
+        noised = noised._replace(ids=jnp.where(step.ids < 0, -1, noised.ids))
+    ids = jnp.where(is_current, noised.ids, -1)
     paid = _kernels.Pooled(
         jnp.zeros_like(ids), jnp.ones_like(ids, jnp.float32), table.variance[None]
     )
     high, low = table.variance
     variance = jnp.stack(compensated.add(high, low, deviation**2))
     return table._replace(
-        unpaid=Payment(Merged(ids, due.rows, count, len(ids)), step),
-        paid=Payment(Merged(ids, paid, count, len(ids))),
-        variance=Payment(Merged(_arrays.positions(2), variance, None, 2)),
-        key=key,
-        draws=jnp.ones_like(table.draws),
+        unpaid=DeferredUpdate(Merged(ids, noised.rows, count, len(ids)), step),
+        paid=DeferredUpdate(Merged(ids, paid, count, len(ids))),
+        variance=DeferredUpdate(Merged(_arrays.positions(2), variance, None, 2)),
     )

@@ -1,16 +1,12 @@
-"""Every name of JAX or optax that we use and that is not public.
+"""Every name of JAX that we use and that is not public.
 
 None is read with a default, so one that is gone raises, and turns no check off.
 """
 
-import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from types import CodeType, FrameType
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax.core
-import optax
-from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -60,13 +56,6 @@ def operation(eqn: core.JaxprEqn) -> tuple[str, Mapping[str, Any]]:
     return _CALLED_OBJECTS.get(name, name), called.params
 
 
-def _code(function: Callable[..., object]) -> CodeType:
-    return inspect.unwrap(function).__code__
-
-
-_CHAINS = _code(optax.chain(optax.identity()).update), _code(optax.named_chain().update)
-
-
 def varying_axes(*types: jax.core.AbstractValue) -> frozenset[Hashable]:
     """The `shard_map` axes over which any of these types of arrays differs."""
     arrays = (t for t in types if isinstance(t, jax.core.ShapedArray))
@@ -99,26 +88,3 @@ def is_for_one_cpu_here(context: mlir.LoweringRuleContext) -> bool:
     if isinstance(axes, mlir.SPMDAxisContext):
         return all(n == 1 or x in axes.manual_axes for x, n in axes.mesh.shape.items())
     return axes.num_devices == 1
-
-
-def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-# optax tells a transformation nothing of what surrounds it; only the stack does.
-def is_running(*functions: Callable[..., object]) -> bool:
-    """Whether one of `functions`, or a closure of the same code, is on the stack."""
-    codes = [_code(function) for function in functions]
-    return any(frame.f_code is code for frame in _callers() for code in codes)
-
-
-def is_in_a_sum_over_devices() -> bool:
-    return is_running(lax.psum, lax.pmean, lax.psum_scatter)
-
-
-def is_later_in_a_chain() -> bool:
-    """Whether a chain whose `update` is running has already run a transformation."""
-    return any(f.f_code in _CHAINS and f.f_locals["new_state"] for f in _callers())

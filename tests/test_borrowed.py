@@ -70,19 +70,6 @@ def test_the_names_of_states():
     assert set(refusals._REASONS) <= known
 
 
-def test_the_stack_shows_a_cond_and_the_place_in_a_chain():
-    seen = []
-
-    def note(updates, *_):
-        seen.append((_borrowed.is_running(lax.cond), _borrowed.is_later_in_a_chain()))
-        return updates
-
-    tx = optax.chain(optax.stateless(note), optax.stateless(note))
-    lax.cond(True, lambda: tx.update(X, tx.init(X))[0], lambda: X)
-    note(X)
-    assert seen == [(True, False), (True, True), (False, False)]
-
-
 def test_an_input_is_told_from_what_is_computed():
     def check(x):
         assert _borrowed.is_an_input(x)

@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import pathlib
 import platform
+import re
 
 from benchmarks import cases, race, report
 
@@ -70,7 +71,9 @@ def main() -> None:
     found = sorted(f"{d.name} {d.version}" for d in installed)
     print(", ".join(name for name in found if name.startswith(PACKAGES)))
     device = jax.devices()[0].device_kind
-    print(f"{platform.machine()}, {os.cpu_count()} cores, JAX on {device}")
+    info = pathlib.Path("/proc/cpuinfo").read_text()
+    processor = re.findall(r"model name\s*: (.*)", info) or [platform.machine()]
+    print(f"{processor[0]}, {os.cpu_count()} cores, JAX on {device}")
     for name, suite in chosen.items():
         print(f"\n## {name}\n\n{report.HEADER}")
         by_rows = {}

@@ -105,6 +105,7 @@ def bags() -> Iterator[Case]:
         rowwise, *others = _against_peers("bags", shape.format(**sizes), **sizes)
         indexing = _model("bags", "rowwise_adagrad_v2", by_indexing=True, **sizes)
         rowwise.contenders["rowwise_adagrad_v2, table[ids].sum(1)"] = indexing
+        rowwise.contenders["row_rule"] = _model("bags", "row_rule", **sizes)
         yield from (rowwise, *others)
 
 
@@ -112,6 +113,12 @@ def dlrm() -> Iterator[Case]:
     sizes = {"tables": 26, "rows": 200_000, "width": 64, "batch": 1024, "length": 40}
     ours = _both_paths("rowwise_adagrad_v2", _ours("dlrm", **sizes))
     yield Case("A whole DLRM step", ours | _rowwise("dlrm", **sizes), 1)
+    yield Case(
+        "The towers of the DLRM", {"JAX": _ours("dlrm", has_tables=False, **sizes)}
+    )
+    ours = _both_paths("padded bags", _ours("dlrm_tables", **sizes))
+    ours["by offsets"] = _ours("dlrm_tables", by_offsets=True, **sizes)
+    yield Case("The tables of the DLRM", ours | _rowwise("dlrm_tables", **sizes), 3)
 
 
 def chains() -> Iterator[Case]:
@@ -287,6 +294,7 @@ def tiny() -> Iterator[Case]:
         "loading": Contender("raw_ids.load_table", {"rows": 99}),
         "bags": _model("bags", "rowwise_adagrad_v2", **sizes),
         "dlrm": _ours("dlrm", **sizes),
+        "offsets": _ours("dlrm_tables", by_offsets=True, **sizes),
         "chain": _table("chain of three in one sparse", 999, batch=64),
         "loop": _ours("loop", extra="global_norm", rows=999, batch=64),
         "compile": _model("compiling", "sparse_sgd", tables=1),

@@ -78,6 +78,26 @@ def _tower(matrices: list[np.ndarray]) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
+def _by_offsets(data: w.Dlrm) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    return [
+        (ids[ids >= 0], nn.functional.pad((ids >= 0).sum(-1).ravel().cumsum(0), (1, 0)))
+        for ids in torch.from_numpy(data.ids).long()
+    ]
+
+
+def dlrm_tables(rule: str, lifted: bool, **sizes: Any) -> Runner:
+    data = w.dlrm(**sizes)
+    module, tables = _module(rule, data.table, sizes["tables"])
+    batches = _by_offsets(data)
+    targets = torch.hstack(list(torch.from_numpy(w.dlrm_targets(**sizes))))
+
+    def step(i: int) -> None:
+        rows = module(*batches[i % len(batches)])
+        rows.backward(rows.detach() - targets)
+
+    return _runner(step, tables, lifted)
+
+
 def dlrm(rule: str, lifted: bool, **sizes: Any) -> Runner:
     """Its bags come without padding, by offsets that are made beforehand."""
     data, count = w.dlrm(**sizes), sizes["tables"]
@@ -85,10 +105,7 @@ def dlrm(rule: str, lifted: bool, **sizes: Any) -> Runner:
     bottom, top = _tower(data.bottom), _tower(data.top)
     optimizer = torch.optim.SGD([*bottom.parameters(), *top.parameters()], w.RATE)
     numbers, labels = map(torch.from_numpy, (data.numbers, data.labels))
-    batches = [
-        (ids[ids >= 0], nn.functional.pad((ids >= 0).sum(-1).ravel().cumsum(0), (1, 0)))
-        for ids in torch.from_numpy(data.ids).long()
-    ]
+    batches = _by_offsets(data)
     left, right = torch.triu_indices(count + 1, count + 1, 1)
 
     def step(i: int) -> None:

@@ -48,6 +48,13 @@ def _private_key(name: str) -> jax.Array:
     return jpd.privacy.secret_key() if "secret_key" in name else jax.random.key(1)
 
 
+def _adagrad_of_a_row(
+    g: jax.Array, _: jax.Array, lr: jax.Array, total: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    total += jnp.mean(g * g)
+    return -lr * g / (jnp.sqrt(total) + 1e-8), total
+
+
 def _optimizer(name: str) -> tuple[Any, Any]:
     """A transformation, and the kind of gradient that it takes."""
     key = jax.random.key(0)
@@ -59,6 +66,10 @@ def _optimizer(name: str) -> tuple[Any, Any]:
         if name.endswith("in one sparse"):
             return jpd.sparse(optax.chain(clip, *rest)), jpd.grad
         return optax.chain(jpd.sparse(clip), *rest), jpd.grad
+    if name == "row_rule":
+        return jpd.row_rule(
+            w.RATE, _adagrad_of_a_row, lambda _: jnp.zeros(())
+        ), jpd.grad
     if name == "sparse_adam":
         return jpd.sparse_adam(w.RATE, eps=w.ADAM_EPS), jpd.grad
     if name == "ftrl":
@@ -142,16 +153,42 @@ def bags(rule: str, by_indexing: bool = False, **sizes: Any) -> Runner:
     return _runner(tx, params, lambda *args: (grad(loss)(*args), {}), batches)
 
 
-def dlrm(**sizes: Any) -> Runner:
+def dlrm_tables(by_offsets: bool = False, **sizes: Any) -> Runner:
+    """The DLRM's bags under a squared loss. Flat ids are padded to one length."""
+    data, targets = w.dlrm(**sizes), jnp.asarray(w.dlrm_targets(**sizes))
+    batches = w.by_offsets(data.ids) if by_offsets else [(x, None) for x in data.ids]
+
+    def loss(
+        tables: Any, ids: jax.Array, offsets: Any, targets: jax.Array
+    ) -> jax.Array:
+        def error(i: int) -> jax.Array:
+            starts = None if offsets is None else offsets[i]
+            sums = jpd.lookup(tables[i], ids[i], combiner="sum", offsets=starts)
+            return ((sums - targets[i]) ** 2).sum() / 2
+
+        return sum(map(error, range(len(tables))))
+
+    return _runner(
+        jpd.rowwise_adagrad_v2(w.RATE),
+        [jnp.array(data.table) for _ in targets],
+        lambda *args: (jpd.grad(loss)(*args), {}),
+        [(*jax.device_put(batch), targets) for batch in batches],
+    )
+
+
+def dlrm(has_tables: bool = True, **sizes: Any) -> Runner:
+    """Without tables, the bags' sums are given, and their gradient is taken."""
     data = w.dlrm(**sizes)
+    start = data.table if has_tables else data.table[: len(data.labels)]
     params = {
-        "tables": [jnp.array(data.table) for _ in data.ids[0]],
+        "tables": [jnp.array(start) for _ in data.ids[0]],
         "towers": [
             [(jnp.array(x), jnp.zeros(x.shape[1])) for x in matrices]
             for matrices in (data.bottom, data.top)
         ],
     }
-    groups = {"tables": jpd.rowwise_adagrad_v2(w.RATE), "towers": optax.sgd(w.RATE)}
+    rule = jpd.rowwise_adagrad_v2(w.RATE) if has_tables else optax.sgd(w.RATE)
+    groups = {"tables": rule, "towers": optax.sgd(w.RATE)}
     tx = optax.partition(groups, {name: name for name in groups})
 
     def tower(layers: Any, x: jax.Array) -> jax.Array:
@@ -161,8 +198,10 @@ def dlrm(**sizes: Any) -> Runner:
 
     def loss(params: Any, ids: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
         x = nn.relu(tower(params["towers"][0], x))
-        pairs = zip(params["tables"], ids, strict=True)
-        stack = jnp.stack([x, *(jpd.lookup(*p, combiner="sum") for p in pairs)], 1)
+        sums = params["tables"]
+        if has_tables:
+            sums = [jpd.lookup(*p, combiner="sum") for p in zip(sums, ids, strict=True)]
+        stack = jnp.stack([x, *sums], 1)
         left, right = np.triu_indices(stack.shape[1], 1)
         products = (stack @ stack.mT)[:, left, right]
         logits = tower(params["towers"][1], jnp.concatenate([x, products], 1))[:, 0]
@@ -293,8 +332,10 @@ def renorm(p: float, backward: bool, plain: bool = False, rows: int = 4096) -> R
 
     @jax.jit
     def run(x: jax.Array, dy: jax.Array) -> Any:
+        if not backward:
+            return forward(x)
         y, pull_back = jax.vjp(forward, x)
-        return (y, pull_back(dy)) if backward else y
+        return y, pull_back(dy)
 
     return Runner(
         lambda _: jax.block_until_ready(run(x, dy)),

@@ -104,6 +104,19 @@ def dlrm(tables: int, rows: int, width: int, batch: int, length: int) -> Dlrm:
     )
 
 
+def dlrm_targets(tables: int, width: int, batch: int, **_: int) -> np.ndarray:
+    return normal(tables * batch, width).reshape(tables, batch, width)
+
+
+def by_offsets(batches: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each batch of padded bags, each table's flat ids and offsets."""
+    lengths = (batches >= 0).sum(-1, dtype=np.int32)
+    flat = batches.reshape(*batches.shape[:2], -1)
+    flat = np.take_along_axis(flat, np.argsort(flat < 0, stable=True), -1)
+    offsets = lengths.cumsum(-1, dtype=np.int32) - lengths
+    return list(zip(flat[..., : lengths.sum(-1).max()], offsets, strict=True))
+
+
 def sample(tables: Sequence[Any]) -> np.ndarray:
     """Some rows of each table. Zipf ids are scattered, so some of these are touched."""
     return np.concatenate([table[: 100_000 // len(tables)] for table in tables])

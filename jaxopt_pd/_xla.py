@@ -1,7 +1,8 @@
 """Every trick against XLA's optimizer. Each has a test that fails without it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,9 +81,15 @@ def rows_or_minus_zero(touched: jax.Array, step: jax.Array) -> jax.Array:
     return lax.select(mask, step, jnp.full_like(step, -0.0))
 
 
-def scratch(shapes: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
-    """Arrays to be overwritten. XLA would make equal ones once, and then copy them."""
-    return [jnp.full(x.shape, n, x.dtype) for n, x in enumerate(shapes, 1)]
+def scratch(blocks: Any, length: int) -> Any:
+    """Arrays of so many rows like those of `blocks`, to be overwritten.
+
+    XLA would make equal ones once, and then copy them.
+    """
+    each, tree = jax.tree.flatten(blocks)
+    return tree.unflatten(
+        jnp.full((length, *x.shape[1:]), n, x.dtype) for n, x in enumerate(each, 1)
+    )
 
 
 def unknown(x: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from jaxopt_pd import _random
+from jaxopt_pd.privacy import _noise
 from tests.helpers import assert_close, assert_identical
 
 KEY = np.uint32([1, 2])
@@ -23,7 +24,7 @@ def test_threefry_is_that_of_jax(words):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_draws_are_normal_into_the_tails(dtype):
     with jax.enable_x64(dtype == np.float64):
-        draws = np.asarray(_random.normal(KEY, np.zeros((1000, 20, 50), dtype)))
+        draws = np.asarray(_noise.normal(KEY, np.zeros((1000, 20, 50), dtype)))
     assert draws.dtype == dtype
     assert stats.kstest(draws.ravel(), "norm").pvalue > 0.01
     assert 40 < (abs(draws) > 4).sum() < 90  # 63 are expected.
@@ -31,8 +32,8 @@ def test_draws_are_normal_into_the_tails(dtype):
 
 
 def test_a_row_has_the_same_draw_in_any_batch():
-    whole, ids = _random.normal(KEY, np.zeros((9, 2, 3))), jnp.array([[7, 0, 7]])
-    assert_identical(_random.normal(KEY, np.zeros((1, 3, 2, 3)), ids), whole[ids])
+    whole, ids = _noise.normal(KEY, np.zeros((9, 2, 3))), jnp.array([[7, 0, 7]])
+    assert_identical(_noise.normal(KEY, np.zeros((1, 3, 2, 3)), ids), whole[ids])
 
 
 def test_derived_keys_differ_from_each_other_and_from_jaxs():
@@ -51,7 +52,7 @@ def test_each_chance_gives_its_quantile_out_to_nine_deviations(dtype, tol):
     bits = np.append(np.uint64(2 ** np.linspace(0, 61.999, 5000)), np.uint64(0))
     high, low = np.uint32(bits >> 31 << 1), np.uint32(bits % 2**31 << 1)
     with jax.enable_x64(dtype == "f8"):
-        draws = [_random.normal_of(high | s, low, np.dtype(dtype)) for s in (1, 0)]
+        draws = [_noise.normal_of(high | s, low, np.dtype(dtype)) for s in (1, 0)]
     expected = stats.norm.isf((bits + 0.5) / 2**63)
     assert expected.max() > 9
     assert_close(draws, [expected, -expected], tol)
@@ -86,7 +87,7 @@ def test_chacha20_gives_the_blocks_of_its_rfc(library, key, counter, nonce, star
 @pytest.mark.parametrize("shape", [(), (1001, 3), (2**20 + 5,), (33_000, 3, 11)])
 def test_secret_draws_are_normal_and_each_is_its_own(shape):
     keys = [_random.derive(SECRET, _random.Stream.NOISE, step) for step in (0, 1)]
-    draws = np.stack([_random.normal(key, np.zeros(shape, "f4")) for key in keys])
+    draws = np.stack([_noise.normal(key, np.zeros(shape, "f4")) for key in keys])
     assert draws.shape[1:] == shape
     assert stats.kstest(draws.ravel(), "norm").pvalue > 0.01
     assert len(np.unique(draws)) > 0.9 * draws.size
@@ -102,7 +103,7 @@ def test_secret_draws_are_the_quantiles_of_the_cipher_by_row():
     high, low = (np.stack(words[i::2], -1).reshape(3, 16)[:, :11] for i in (0, 1))
     chance = ((high >> 1) * 2.0**31 + (low >> 1) + 0.5) / 2**63
     expected = np.where(high & 1, 1, -1) * stats.norm.isf(chance)
-    assert_close(_random.normal(key, np.zeros((1, 3, 11), "f4"), ids)[0], expected)
+    assert_close(_noise.normal(key, np.zeros((1, 3, 11), "f4"), ids)[0], expected)
 
 
 @pytest.mark.runs_long
@@ -110,10 +111,10 @@ def test_secret_draws_are_the_quantiles_of_the_cipher_by_row():
 def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type, monkeypatch):
     key = _random.derive(SECRET, _random.Stream.NOISE)
     table, key = np.zeros((2**15, 40), "f4"), np.asarray(key)
-    noised = jax.jit(lambda table: table + _random.normal(key, table))
+    noised = jax.jit(lambda table: table + _noise.normal(key, table))
     with monkeypatch.context() as patch:
         patch.setattr(jax, "device_count", lambda: 1)
-        expected = jax.jit(lambda x: _random.normal.__wrapped__(key, x))(table)
+        expected = jax.jit(lambda x: _noise.normal.__wrapped__(key, x))(table)
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (axis_type,))):
         split = jax.device_put(table, jax.P("d"))
         assert "32768" not in noised.lower(split).compile().as_text().replace(

@@ -70,12 +70,16 @@ def slices_of_the_index():
 
 
 def copies_of_buffers():
-    def two_results(rows, count):
-        step = lambda _, x: (None, (jnp.sin(x), jnp.cos(x)))
-        return _kernels.in_chunks(step, None, rows, count, 16)[1]
+    def two_results(ids):
+        formula = lambda _, __, rows, ___: (
+            [None],
+            (jnp.sin(rows[0]), jnp.cos(rows[0])),
+        )
+        table = jnp.ones((10**5, 16)) * ids[0]
+        return _kernels.update_rows(formula, ids, None, [table], num_rows=len(table))
 
-    text = compiled(two_results, jnp.ones((4096, 16)), 9)
-    return 1 + len(re.findall(r"f32\[4096,16\]\S* copy\(", text))
+    text = compiled(two_results, jnp.arange(2**15))
+    return 1 + len(re.findall(r"f32\[32768,16\]\S* copy\(", text))
 
 
 def reductions_while_compiling():
@@ -113,7 +117,7 @@ def rows_of_state_on_a_device():
         ("compute_ids_once", lambda ids, other: ids, slices_of_the_index),
         (
             "scratch",
-            lambda xs: [jnp.zeros(x.shape, x.dtype) for x in xs],
+            lambda xs, n: jax.tree.map(lambda x: jnp.zeros((n, *x.shape[1:])), xs),
             copies_of_buffers,
         ),
         ("unknown", lambda x: x, reductions_while_compiling),

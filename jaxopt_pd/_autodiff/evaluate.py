@@ -109,12 +109,13 @@ def _read(
 def _look_up(
     eqn: core.JaxprEqn, operands: Sequence[Value], read: Lookup, tap: jax.Array
 ) -> tuple[jax.Array, Record]:
-    view, *rest = operands
+    (view, *rest), offsets = operands, ()
     if isinstance(view, Gathered):
         view, starts, weights = view.view, view.starts, view.weights()
     elif eqn.primitive is _kernels.pool_p:
         view = dataclasses.replace(view, casts=view.casts + eqn.params["casts"])
         starts, weights = jnp.expand_dims(rest[0], -1), next(iter(rest[1:]), None)
+        offsets = rest[2:]
     elif eqn.primitive.name == "gather":
         starts, weights = rest[0], None
     else:
@@ -125,7 +126,7 @@ def _look_up(
         return result, read.record(_checks.ids(starts))
     tap = _arrays.on_mesh_of(view.array, tap)
     if isinstance(read, Bag):
-        return read.pool(view, starts, weights, tap)
+        return read.pool(view, starts, weights, tap, *offsets)
     return read.apply(view, starts, tap)
 
 

@@ -16,7 +16,7 @@ from jaxopt_pd._autodiff.reads import Lookup
 from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd._rows import entries, sparse_rows, stages
 from jaxopt_pd._rows.guard import is_guarded
-from jaxopt_pd._rows.parts import Add, Bags
+from jaxopt_pd._rows.parts import Add, Bags, Ragged
 
 
 def value_and_grad(
@@ -174,7 +174,7 @@ def refuse_wide_integers(arguments: object) -> None:
             _checks.fits_int32("The integer arguments of fun", leaf)
 
 
-def as_parts(taps: list[Tap], table: jax.Array) -> list[Add | Bags]:
+def as_parts(taps: list[Tap], table: jax.Array) -> list[Add | Bags | Ragged]:
     _checks.num_rows(len(table), "the number of rows of a table")
     found = [
         t.read.as_part(t.gradient, t.record) for t in taps if isinstance(t.read, Lookup)

@@ -60,7 +60,8 @@ def mean_of_pieces(
                 result.summed[i] = _arrays.widen(gradient)
                 continue
             keys[i] = sparse_rows.key_of_ids(gradient)
-            parts: Any = sparse_rows.parts_of(gradient)
+            each = sparse_rows.parts_of(gradient)
+            parts = tuple(x if isinstance(x, Bags) else x.entries() for x in each)
             result.tokens[:] = [sparse_rows.shortcuts_of(gradient).token]
             numbers = sum(entries.sample(part).size for part in parts)
             if count * numbers > 2 * jnp.size(leaves[i]):

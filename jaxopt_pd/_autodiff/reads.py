@@ -65,7 +65,7 @@ class Lookup:
 
     def as_part(
         self, gradient: jax.Array, record: Mapping[str, jax.Array]
-    ) -> parts.Add | parts.Bags:
+    ) -> parts.Add | parts.Bags | parts.Ragged:
         """The table's gradient, from that of the tap."""
         ids = record["ids"].ravel()
         return parts.Add(ids, gradient.reshape(len(ids), *self.table.shape[1:]))
@@ -176,7 +176,7 @@ class Bag(Lookup):
 
     def as_part(
         self, gradient: jax.Array, record: Mapping[str, jax.Array]
-    ) -> parts.Add | parts.Bags:
+    ) -> parts.Add | parts.Bags | parts.Ragged:
         before, length, after = map(math.prod, self._axes)
         before *= math.prod(gradient.shape[: gradient.ndim - self.tap.ndim])
         ids, weights = (
@@ -191,7 +191,12 @@ class Bag(Lookup):
         return bags if parts.shares_vectors([bags]) else bags.entries()
 
     def pool(
-        self, view: View, starts: jax.Array, weights: jax.Array | None, tap: jax.Array
+        self,
+        view: View,
+        starts: jax.Array,
+        weights: jax.Array | None,
+        tap: jax.Array,
+        *offsets: jax.Array,
     ) -> tuple[jax.Array, Record]:
         """The sums, in at least float32."""
         record = self.record(_checks.ids(starts))
@@ -203,7 +208,9 @@ class Bag(Lookup):
 
         ids, factors = jax.tree.map(bags_last, (record["read_ids"], weights))
         if view.fetch is None:
-            sums = _kernels.pool(view.array, ids, factors, fill=fill, casts=view.casts)
+            sums = _kernels.pool(
+                view.array, ids, factors, *offsets, fill=fill, casts=view.casts
+            )
         else:
             fetch = functools.partial(view.fetch, view.array)
 
@@ -214,10 +221,50 @@ class Bag(Lookup):
             is_long = _kernels.is_worth_chunks(
                 64 * ids.size, _arrays.row_size(self.table)
             )
-            sums = _kernels.pool_from(read, ids, factors, by_column=is_long)
+            sums = _kernels.pool_from(read, ids, factors, *offsets, by_column=is_long)
         weights = jnp.asarray(1 if weights is None else weights, self._weight_type)
         record["weights"] = jnp.where(record["read_ids"] >= 0, weights, 0)
         return sums + view.cast(tap).astype(sums.dtype), record
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedBag(Bag):
+    """Bags by offsets into flat ids. Its record also has `sources`, the bag of each."""
+
+    num_bags: int = 0
+
+    @property
+    def tap(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            (self.num_bags, *self.table.shape[1:]), self.table.dtype
+        )
+
+    def blank(self, loops: tuple[int, ...]) -> Record:
+        return super().blank(loops) | {
+            "sources": jnp.zeros(loops + self.ids_shape, jnp.int32)
+        }
+
+    def as_part(
+        self, gradient: jax.Array, record: Mapping[str, jax.Array]
+    ) -> parts.Add | parts.Ragged:
+        turns = math.prod(gradient.shape[: gradient.ndim - self.tap.ndim])
+        starts = self.num_bags * _arrays.positions(turns)[:, None]
+        sources = starts + record["sources"].reshape(turns, self.terms)
+        vectors = gradient.reshape(turns * self.num_bags, *self.table.shape[1:])
+        ids, weights = record["ids"].ravel(), record["weights"].ravel()
+        bags = parts.Ragged(ids, sources.ravel(), weights, vectors)
+        return bags if parts.shares_vectors([bags]) else bags.entries()
+
+    def pool(
+        self,
+        view: View,
+        starts: jax.Array,
+        weights: jax.Array | None,
+        tap: jax.Array,
+        *offsets: jax.Array,
+    ) -> tuple[jax.Array, Record]:
+        sums, record = super().pool(view, starts, weights, tap, *offsets)
+        return sums, record | {"sources": _kernels.bag_of_each(offsets[0], self.terms)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jax.extend import core
 from jaxopt_pd import _arrays, _borrowed, _kernels
 from jaxopt_pd._autodiff import jaxprs
 from jaxopt_pd._autodiff.jaxprs import Atom, Identity, Path, type_of
-from jaxopt_pd._autodiff.reads import Bag, Lookup, Product
+from jaxopt_pd._autodiff.reads import Bag, Lookup, Product, RaggedBag
 from jaxopt_pd._autodiff.views import Gathered, View
 
 _Mode = lax.GatherScatterMode
@@ -27,6 +27,7 @@ class Use(NamedTuple):
         axes: The `shard_map` axes over which its result differs.
         listed_ids: Equal for lookups whose gradients are sure to list the same ids.
         gather_path: Of the gather, if the result is a later sum of its rows.
+        is_read_again: Whether the way back reads the rows too, for their weights.
     """
 
     leaf: int
@@ -37,18 +38,22 @@ class Use(NamedTuple):
     axes: _arrays.Axes = frozenset()
     listed_ids: Hashable = None
     gather_path: Path | None = None
+    is_read_again: bool = False
 
 
 class _Value(NamedTuple):
     identity: Identity
     view: View | Gathered | None = None
+    is_learned: bool = False  # whether it may be computed from the params
 
 
 def survey(traced: core.ClosedJaxpr) -> list[Use]:
     """Every use of the inputs of `traced`, the result of `jax.make_jaxpr`."""
     found = _Survey()
     views = (View(leaf, _stand_in(var)) for leaf, var in enumerate(traced.jaxpr.invars))
-    outputs = found.walk(traced, [_Value(Identity(), view) for view in views], (), ())
+    outputs = found.walk(
+        traced, [_Value(Identity(), view, True) for view in views], (), ()
+    )
     found.note_whole(outputs, "the function's output")
     return [*found.reads.values(), *found.whole]
 
@@ -79,7 +84,7 @@ class _Survey:
             for var, value in zip(variables, values, strict=True):
                 # Rows that anything else reads too must be formed after all.
                 is_shared = isinstance(value.view, Gathered) and readers[var] != 1
-                env[var] = _Value(value.identity) if is_shared else value
+                env[var] = value._replace(view=None) if is_shared else value
 
         def value_of(atom: Atom) -> _Value:
             if isinstance(atom, core.Literal):
@@ -94,7 +99,11 @@ class _Survey:
                 results = self.walk(jaxprs.bodies(eqn)[0], operands, (*path, 0), loops)
             else:
                 given = [value.identity for value in operands]
-                results = list(map(_Value, self.identities.of_results(eqn, given)))
+                is_learned = any(value.is_learned for value in operands)
+                results = [
+                    _Value(x, None, is_learned)
+                    for x in self.identities.of_results(eqn, given)
+                ]
                 if is_followed and (view := self.visit(eqn, operands, path, loops)):
                     results[0] = results[0]._replace(view=view)
             assign(eqn.outvars, results)
@@ -114,7 +123,7 @@ class _Survey:
             rows = next(view for view in views if isinstance(view, Gathered))
             if summed := rows.summed_axes(eqn):
                 self.note_bags(eqn, rows, summed, path)
-            return rows.follow(eqn, views)
+            return rows.follow(eqn, [x.view or x.is_learned for x in operands])
         side, view = found[0]
         if jaxprs.bodies(eqn):
             self.enter(eqn, operands, path, loops)
@@ -123,7 +132,12 @@ class _Survey:
         elif len(found) == 1 and (read := _as_read(eqn, view, side)):
             axes = _borrowed.varying_axes(eqn.outvars[0].aval)
             listed = _listed_ids(eqn, read, operands) or path
-            self.reads[path] = Use(view.leaf, name, read, path, loops, axes, listed)
+            is_read_again = isinstance(read, Bag) and any(
+                x.is_learned for x in operands[2:]
+            )
+            self.reads[path] = Use(
+                view.leaf, name, read, path, loops, axes, listed, None, is_read_again
+            )
             if name == "gather" and isinstance(read, Lookup) and read.may_be_pooled:
                 return Gathered(view, _stand_in(eqn.invars[1]), path)
         else:
@@ -139,6 +153,7 @@ class _Survey:
             path=path,
             axes=_borrowed.varying_axes(eqn.outvars[0].aval),
             gather_path=rows.path,
+            is_read_again=any(rows.factors),
         )
 
     def enter(
@@ -161,7 +176,7 @@ class _Survey:
         for branch, body in enumerate(jaxprs.bodies(eqn)):
             # A body lists its ids once for each turn, or not at all.
             self.identities = jaxprs.Identities()
-            inputs = [_Value(Identity(), view) for view in views]
+            inputs = [_Value(Identity(), view, True) for view in views]
             self.note_whole(self.walk(body, inputs, (*path, branch), loops), name)
         self.identities = outside
 
@@ -196,9 +211,12 @@ def _as_read(eqn: core.JaxprEqn, view: View, side: int) -> Lookup | Product | No
 def _as_lookup(eqn: core.JaxprEqn, table: jax.ShapeDtypeStruct) -> Lookup | None:
     name, params = eqn.primitive.name, eqn.params
     if eqn.primitive is _kernels.pool_p:
-        return Bag.of_last_axis(
+        bag = Bag.of_last_axis(
             table, type_of(eqn.invars[1]).shape, params["fill"], len(eqn.invars) > 2
         )
+        if offsets := eqn.invars[3:]:
+            return RaggedBag(**vars(bag), num_bags=type_of(offsets[0]).size)
+        return bag
     if name == "gather":
         dimensions, sizes = params["dimension_numbers"], tuple(params["slice_sizes"])
         if (

@@ -161,6 +161,12 @@ class TappedLoss:
         loss, token = jnp.asarray(loss), _xla.token_of(loss)
         if not all(use.read and use.path in reached for use in every):
             computed, token = _read_in_time(loss, computed)
+        if any(use.is_read_again for use in uses.values()):
+            each = jax.tree.leaves((by_leaf, by_tap))
+            axes = _arrays.axes_of(loss)
+            token |= _xla.token_of(
+                loss, *(x for x in each if _arrays.axes_of(x) <= axes)
+            )
         remaining = iter(computed)
         aux = [next(remaining) if x is None else x for x in self._aux]
         return Derivative(loss, self._aux_tree.unflatten(aux), gradients, token)

@@ -92,14 +92,6 @@ class Batch(NamedTuple):
         tags = Tags.unpack(_kernels.take(ledger.tags, ids))
         return cls(ids, _kernels.sum_repeats(pushed, repeats), slots, tags)
 
-    def has_embedding(self, ids: jax.Array, ledger: Ledger) -> jax.Array:
-        """Of rows `ids`, which as a rule are the batch's own."""
-
-        def look_up() -> jax.Array:
-            return Tags.unpack(_kernels.take(ledger.tags, ids)).has_embedding
-
-        return _kernels.if_aligned(ids, self.ids, self.tags.has_embedding, look_up) != 0
-
 
 def add_batch(
     ledger: Ledger,

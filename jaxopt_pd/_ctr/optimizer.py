@@ -1,6 +1,5 @@
 """The optimizer of the show/click table."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from jaxopt_pd._optim import dataflow, layout, matching
 from jaxopt_pd._optim.averaging import AverageState
 from jaxopt_pd._optim.block import check_gradient
 from jaxopt_pd._optim.freezing import FreezeRowsState
-from jaxopt_pd._rows import entries, sparse_rows, stages
+from jaxopt_pd._rows import entries, merged, sparse_rows, stages
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import rowwise_adagrad
@@ -171,7 +170,7 @@ def table_optimizer(
         if scale_by_show:
             extra["grad_divisor"] = tree.unflatten(map(_shows, batches, tables))
 
-        earned = list(map(_drop_unearned, grads, ledgers, batches))
+        earned = list(map(_drop_unearned, grads, ledgers))
         grads, parts = _by_part(tree, earned), _by_part(tree, tables)
         weight_steps, weight_state = rules.weight.update(
             grads.weight, state.weight, parts.weight, **extra
@@ -184,13 +183,14 @@ def table_optimizer(
             kept = earned[i].embedding  # Its ids come from reading the ledger.
             token, least = False, threshold
             if isinstance(kept, SparseRows):
-                token = (sparse_rows.merge(kept).ids < 0).all()
+                token = (sparse_rows.terms_of(kept).ids < 0).all()
                 least = _threshold_for(batches[i].ids, kept, threshold)
             ledgers[i], admitted = counts.add_batch(
                 ledgers[i], batches[i], _pair(coefficients), least, token
             )
-            new = first_vectors(state.key, path, admitted, tables[i].embedding)
-            vectors[i] = stages.marked(_with_new(vectors[i], new), stages.STEP)
+            key = _random.for_leaf(state.key, _random.Stream.VECTORS, keystr(path))
+            step = _with_new(vectors[i], admitted, tables[i].embedding, key, new_vector)
+            vectors[i] = stages.marked(step, stages.STEP)
         steps = map(FeatureTable, tree.flatten_up_to(weight_steps), vectors)
         return tree.unflatten(steps), CtrState(
             key=state.key,
@@ -199,28 +199,6 @@ def table_optimizer(
             weight=weight_state,
             embedding=vector_state,
         )
-
-    def first_vectors(
-        key: jax.Array, path: KeyPath, admitted: counts.Admitted, table: jax.Array
-    ) -> Merged:
-        dim, length = table.shape[1], len(admitted.ids)
-        key = _random.for_leaf(key, _random.Stream.VECTORS, keystr(path))
-
-        def draw(_: None, rows: counts.Admitted) -> tuple[None, jax.Array]:
-            columns = rows.evictions[:, None] * dim + _arrays.positions(dim)[None]
-            first = new_vector(_random.uniform(key, rows.ids[:, None], columns))
-            return None, _arrays.widen(first.astype(table.dtype))
-
-        count = None
-        if _kernels.is_worth_chunks(length, dim):  # A batch admits few of its rows.
-            order, count = _kernels.compact(
-                admitted.ids >= 0, _kernels.in_whole_chunks(length, dim)
-            )
-            admitted = counts.Admitted(
-                *(_kernels.take(x, order, fill=-1) for x in admitted)
-            )
-        _, values = _kernels.in_chunks(draw, None, admitted, count, dim)
-        return Merged(admitted.ids, values, count, length)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -322,30 +300,60 @@ def _threshold_for(
     return jnp.where(_arrays.resize(frozen, len(ids)) == ids, jnp.nan, threshold)
 
 
-def _with_new(step: jax.Array | SparseRows, new: Merged) -> jax.Array | SparseRows:
+def _with_new(
+    step: jax.Array | SparseRows,
+    admitted: counts.Admitted,
+    table: jax.Array,
+    key: jax.Array,
+    new_vector: Callable[[jax.Array], jax.Array],
+) -> jax.Array | SparseRows:
+    """The step, and the first vector of each admitted row."""
+    num_rows, dim = table.shape
+    applied = (
+        sparse_rows.shortcuts_of(step).applied if isinstance(step, SparseRows) else None
+    )
+
+    def draw(
+        ids: jax.Array, _: None, rows: list[jax.Array], evictions: list[jax.Array]
+    ) -> tuple[list[_kernels.Write], jax.Array]:
+        columns = evictions[0][:, None] * dim + _arrays.positions(dim)[None]
+        first = new_vector(_random.uniform(key, ids[:, None], columns))
+        first = _arrays.widen(first.astype(table.dtype))
+        return [merged.write_of(first, x, ids, 0) for x in rows], first
+
+    ids, written, values = _kernels.update_rows(
+        draw,
+        admitted.ids,
+        None,
+        applied[1:] if applied else [],
+        [admitted.evictions],
+        num_rows=num_rows,
+        repeats=_kernels.Repeats.of_distinct(admitted.ids),
+    )
     if not isinstance(step, SparseRows):
-        return entries.add_to(step, [new])
+        return entries.add_to(step, [Merged(ids, values)])
     length = len(step.values)
-    if length < min(new.length, step.num_rows):  # Ids are shown that it cannot list.
-        length += new.length
-    parts = *sparse_rows.parts_of(step), new.astype(step.dtype)
-    return sparse_rows.with_parts(step, parts, length=length, is_written=None)
+    if length < min(len(ids), num_rows):  # Ids are shown that it cannot list.
+        length += len(ids)
+    parts = *sparse_rows.parts_of(step), Merged(ids, values).astype(step.dtype)
+    applied = applied and (applied[0], *written)
+    return sparse_rows.with_parts(
+        step, parts, length=length, applied=applied, is_written=None
+    )
 
 
 def _shows(batch: counts.Batch, table: FeatureTable) -> SparseRows:
     shows = batch.counts[:, 0]
-    merged = Merged(batch.ids, jnp.where(shows > 0, shows, 1), None, len(shows))
-    return sparse_rows.from_parts([merged], len(table.weight))
+    part = Merged(batch.ids, jnp.where(shows > 0, shows, 1))
+    return sparse_rows.from_parts([part], len(table.weight))
 
 
-def _drop_unearned(
-    grads: FeatureTable, ledger: counts.Ledger, batch: counts.Batch
-) -> FeatureTable:
+def _drop_unearned(grads: FeatureTable, ledger: counts.Ledger) -> FeatureTable:
+    def has_none(ids: jax.Array) -> jax.Array:
+        return counts.Tags.unpack(_kernels.fetch(ledger.tags, ids)).has_embedding == 0
+
     gradient = grads.embedding
-    if not isinstance(gradient, SparseRows):
-        earned = counts.Tags.unpack(ledger.tags).has_embedding != 0
-        return grads._replace(embedding=_arrays.where_rows(earned, gradient))
-    merged = sparse_rows.merge(gradient)
-    ids = jnp.where(batch.has_embedding(merged.ids, ledger), merged.ids, -1)
-    merged = dataclasses.replace(merged, ids=ids)
-    return grads._replace(embedding=sparse_rows.with_parts(gradient, [merged]))
+    if isinstance(gradient, SparseRows):
+        return grads._replace(embedding=sparse_rows.without(gradient, has_none))
+    earned = counts.Tags.unpack(ledger.tags).has_embedding != 0
+    return grads._replace(embedding=_arrays.where_rows(earned, gradient))

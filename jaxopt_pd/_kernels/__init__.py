@@ -1,9 +1,22 @@
 """The few operations that touch a table or group ids. All others are built on them."""
 
-from jaxopt_pd._kernels.chunks import in_chunks, in_whole_chunks, is_worth_chunks
-from jaxopt_pd._kernels.operation import RowFunction, row_function_of, stand_in_for
-from jaxopt_pd._kernels.pooled import Pooled, add_merged, add_pooled, merge_pooled
-from jaxopt_pd._kernels.pooling import pool, pool_at_once, pool_from, pool_p
+from jaxopt_pd._kernels.blocks import Formula, Plus, Updated, Write
+from jaxopt_pd._kernels.chunks import is_worth_chunks
+from jaxopt_pd._kernels.compiled.derived import each as compiled_for_each_row
+from jaxopt_pd._kernels.operation import (
+    Operation,
+    RowFunction,
+    row_function_of,
+    stand_in_for,
+)
+from jaxopt_pd._kernels.pooled import Pooled, add_terms
+from jaxopt_pd._kernels.pooling import (
+    bag_of_each,
+    pool,
+    pool_at_once,
+    pool_from,
+    pool_p,
+)
 from jaxopt_pd._kernels.repeats import (
     Repeats,
     compact,
@@ -12,37 +25,53 @@ from jaxopt_pd._kernels.repeats import (
     if_aligned,
     running_count,
 )
+from jaxopt_pd._kernels.row_update import update_rows
 from jaxopt_pd._kernels.sums import max_by, sum_by, sum_repeats
-from jaxopt_pd._kernels.tables import add, fetch, look_up, put, put_distinct, take
+from jaxopt_pd._kernels.tables import (
+    add,
+    add_distinct,
+    fetch,
+    look_up,
+    put,
+    put_distinct,
+    put_many,
+    take,
+)
 
 __all__ = [
+    "Formula",
+    "Operation",
+    "Plus",
     "Pooled",
     "Repeats",
     "RowFunction",
+    "Updated",
+    "Write",
     "add",
-    "add_merged",
-    "add_pooled",
+    "add_distinct",
+    "add_terms",
+    "bag_of_each",
     "compact",
+    "compiled_for_each_row",
     "fetch",
     "find_repeats",
     "find_repeats_in_each",
     "if_aligned",
-    "in_chunks",
-    "in_whole_chunks",
     "is_worth_chunks",
     "look_up",
     "max_by",
-    "merge_pooled",
     "pool",
     "pool_at_once",
     "pool_from",
     "pool_p",
     "put",
     "put_distinct",
+    "put_many",
     "row_function_of",
     "running_count",
     "stand_in_for",
     "sum_by",
     "sum_repeats",
     "take",
+    "update_rows",
 ]

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
-from jaxopt_pd import _checks
-from jaxopt_pd._kernels import primitive
-from jaxopt_pd._kernels.compiled import choice
+from jaxopt_pd import _arrays, _checks
+from jaxopt_pd._kernels import chunks, primitive
+from jaxopt_pd._kernels.compiled import calls, choice, derived
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -29,14 +29,16 @@ class Operation(Generic[Arguments, Result]):
     """Positional arguments are trees of arrays, and keywords are static.
 
     Attributes:
-        definition: Plain JAX. It gives the types and the derivatives, and runs on CPUs.
+        definition: Plain JAX. It gives the types and the derivatives.
         on_accelerators: The same, up to the rounding of sums.
         compiled: Likewise, by the kernels for CPUs, where `choice` lets them run.
+        on_a_cpu: Likewise, where they do not.
     """
 
     definition: Callable[Arguments, Result]
     on_accelerators: Callable[Arguments, Result] | None = None
     compiled: Callable[Arguments, Result] | None = None
+    on_a_cpu: Callable[Arguments, Result] | None = None
 
     def __call__(self, *trees: Arguments.args, **options: Arguments.kwargs) -> Result:
         # Outside jit, a kernel would save less than it takes to load.
@@ -53,9 +55,20 @@ class RowFunction(NamedTuple):
     name: str
     function: Callable[..., jax.Array]  # It keeps `axis` in place, at any length.
     axis: int
+    may_be_compiled: bool = True
+
+    def _by_kernel(self, x: jax.Array, *shared: jax.Array) -> list[jax.Array]:
+        calls.require(
+            self.axis == 0 and chunks.is_worth_chunks(len(x), _arrays.row_size(x))
+        )
+        return derived.each(lambda *given: [self.function(*given)], [x], shared)
 
     def __call__(self, x: jax.Array, *shared: jax.Array) -> jax.Array:
-        ways = _Ways(jax.make_jaxpr(self.function)(x, *shared), None, on_rows=self)
+        traced, compiled = (
+            jax.make_jaxpr(self.function)(x, *shared),
+            self._by_kernel if self.may_be_compiled else None,
+        )
+        ways = _Ways(traced, None, compiled, on_rows=self)
         return operation_p.bind(x, *shared, ways=ways)[0]
 
 
@@ -65,6 +78,7 @@ class _Ways(NamedTuple):
     traced: core.ClosedJaxpr
     on_accelerators: Flat | None
     compiled: Flat | None = None
+    on_a_cpu: Flat | None = None
     on_rows: RowFunction | None = None
 
     def definition(self, *arrays: jax.Array) -> list[jax.Array]:
@@ -92,6 +106,7 @@ def _call(
         traced,
         operation.on_accelerators and flat(operation.on_accelerators),
         flat(operation.compiled) if is_staged and operation.compiled else None,
+        operation.on_a_cpu and flat(operation.on_a_cpu),
     )
     return jax.tree.structure(shapes).unflatten(operation_p.bind(*arrays, ways=ways))
 
@@ -110,9 +125,12 @@ def row_function_of(eqn: core.JaxprEqn) -> RowFunction | None:
 
 
 def _on_a_cpu(context: mlir.LoweringRuleContext, *, ways: _Ways) -> Flat:
-    if ways.compiled is None:
-        return ways.definition
-    return choice.first_that_runs(context, ways.compiled, ways.definition)
+    plain = ways.on_a_cpu or ways.definition
+    return (
+        choice.first_that_runs(context, ways.compiled, plain)
+        if ways.compiled
+        else plain
+    )
 
 
 def _on_an_accelerator(context: mlir.LoweringRuleContext, *, ways: _Ways) -> Flat:
@@ -130,32 +148,12 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _function_of(
-    chosen: Sequence[int], arrays: Sequence[jax.Array], ways: _Ways
-) -> Flat:
-    """The definition, with all but the chosen arrays held fixed."""
-
-    def function(*given: jax.Array) -> list[jax.Array]:
-        new = dict(zip(chosen, given, strict=True))
-        return ways.definition(*(new.get(i, x) for i, x in enumerate(arrays)))
-
-    return function
-
-
 def _jvp(
     arrays: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], *, ways: _Ways
 ) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
-    moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
-    results, changes = jax.jvp(
-        _function_of(moving, arrays, ways),
-        [arrays[i] for i in moving],
-        [tangents[i] for i in moving],
-    )
+    results, changes = primitive.jvp(ways.definition, arrays, tangents)
     # A row function has computed its result on the way to its derivative.
-    return results if ways.on_rows else operation_p.bind(*arrays, ways=ways), [
-        ad.Zero(x.to_tangent_aval()) if change.dtype == jax.dtypes.float0 else change
-        for x, change in zip(ways.traced.out_avals, changes, strict=True)
-    ]
+    return results if ways.on_rows else operation_p.bind(*arrays, ways=ways), changes
 
 
 def _transpose(
@@ -163,7 +161,9 @@ def _transpose(
 ) -> list[jax.Array | None]:
     linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
     zeros = [ad.zeros_like_aval(ways.traced.in_avals[i]) for i in linear]
-    _, pull_back = jax.vjp(_function_of(linear, arrays, ways), *zeros)
+    _, pull_back = jax.vjp(
+        primitive.function_of(linear, ways.definition, arrays), *zeros
+    )
     results = pull_back(list(map(ad.instantiate_zeros, cotangents)))
     found = dict(zip(linear, results, strict=True))
     return [found.get(i) for i in range(len(arrays))]

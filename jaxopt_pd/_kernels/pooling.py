@@ -16,8 +16,8 @@ from jax.interpreters import ad, mlir
 from jax.typing import DTypeLike
 
 from jaxopt_pd import _arrays
-from jaxopt_pd._kernels import chunks, primitive, tables
-from jaxopt_pd._kernels.compiled import calls, choice
+from jaxopt_pd._kernels import chunks, pooled, primitive, sums, tables
+from jaxopt_pd._kernels.compiled import calls, choice, derived
 
 Read = Callable[[jax.Array], jax.Array]
 
@@ -31,21 +31,36 @@ def pool(
     table: jax.Array,
     ids: jax.Array,
     weights: jax.Array | None = None,
+    offsets: jax.Array | None = None,
     *,
     fill: float | None = 0.0,
     casts: tuple[DTypeLike, ...] = (),
 ) -> jax.Array:
     """The weighted sum of rows over the last axis of `ids`, in at least float32.
 
-    Padding reads as for `take`, and each row goes through `casts` as it is read.
+    Padding reads as for `take`, and each row goes through `casts` as it is read. With
+    `offsets`, the ids are flat, and each bag starts at one of those.
     """
-    operands = [table, ids] if weights is None else [table, ids, weights]
+    if offsets is not None and weights is None:
+        weights = jnp.ones_like(ids, jnp.float32)
+    operands = [x for x in (table, ids, weights, offsets) if x is not None]
     operands = [_arrays.vary(x, _arrays.axes_of(operands)) for x in operands]
     return pool_p.bind(*operands, fill=fill, casts=casts)
 
 
+def bag_of_each(offsets: jax.Array, length: int) -> jax.Array:
+    """For each of so many flat ids, the number of its bag."""
+    blank = jnp.zeros(length, jnp.int32)
+    return jnp.cumsum(tables.add(blank, offsets, jnp.ones_like(offsets))) - 1
+
+
 def pool_from(
-    read: Read, ids: jax.Array, weights: jax.Array | None, *, by_column: bool
+    read: Read,
+    ids: jax.Array,
+    weights: jax.Array | None,
+    offsets: jax.Array | None = None,
+    *,
+    by_column: bool,
 ) -> jax.Array:
     """`pool` for any function from ids to rows. `by_column` loops over the bag."""
 
@@ -55,6 +70,9 @@ def pool_from(
             return rows
         return rows * _arrays.over_rows(weights.astype(rows.dtype), rows)
 
+    if offsets is not None:
+        bags, order = bag_of_each(offsets, len(ids)), _arrays.positions(len(ids))
+        return sums.sum_by(terms(ids, weights), bags, len(offsets), order)
     if not by_column or ids.shape[-1] < 2:
         return terms(ids, weights).sum(axis=ids.ndim - 1)
     columns = jax.tree.map(_columns, (ids, weights))
@@ -81,39 +99,52 @@ def pool_at_once(
     table: jax.Array,
     ids: jax.Array,
     weights: jax.Array | None = None,
+    offsets: jax.Array | None = None,
     **options: Unpack[_Options],
 ) -> jax.Array:
-    return pool_from(_reader(table, **options), ids, weights, by_column=False)
+    return pool_from(_reader(table, **options), ids, weights, offsets, by_column=False)
 
 
-def _by_column(
+def _in_pieces(
     table: jax.Array,
     ids: jax.Array,
     weights: jax.Array | None = None,
+    offsets: jax.Array | None = None,
     **options: Unpack[_Options],
 ) -> jax.Array:
-    return pool_from(_reader(table, **options), ids, weights, by_column=True)
+    if offsets is None or options["casts"] or options["fill"] != 0:
+        return pool_from(
+            _reader(table, **options), ids, weights, offsets, by_column=True
+        )
+    bags = jnp.where(
+        _arrays.in_range(ids, len(table)), bag_of_each(offsets, len(ids)), -1
+    )
+    zeros = _arrays.widen(jnp.zeros((len(offsets), *table.shape[1:]), table.dtype))
+    return pooled.add_terms(zeros, bags, pooled.Pooled(ids, weights, table))
 
 
 def _by_kernel(
     table: jax.Array,
     ids: jax.Array,
     weights: jax.Array | None = None,
+    offsets: jax.Array | None = None,
     **options: Unpack[_Options],
 ) -> jax.Array:
-    """Rows that are not float32 throughout are only read by a kernel."""
-    fill, casts = options["fill"], options["casts"]
-    if table.dtype == jnp.float32 and not casts:
-        return calls.pool(table, ids, weights, fill=fill)
-
-    def read(ids: jax.Array) -> jax.Array:
-        rows = calls.read(table, ids)
-        if fill is not None:
-            is_real = _arrays.in_range(ids, len(table))
-            rows = _arrays.where_rows(is_real, rows, jnp.asarray(fill, rows.dtype))
-        return functools.reduce(jnp.astype, casts, rows)
-
-    return pool_from(read, ids, weights, by_column=True)
+    fill, shape = options["fill"], ids.shape[:-1] if offsets is None else offsets.shape
+    calls.require(offsets is None or fill == 0)
+    flat = (ids if fill is not None else ids.clip(0, len(table) - 1)).ravel()
+    factors = None if weights is None else weights.astype(jnp.float32).ravel()
+    result = derived.pool(
+        table, flat, factors, offsets, num_bags=math.prod(shape), casts=options["casts"]
+    ).reshape(shape + table.shape[1:])
+    if not fill:
+        return result
+    # The kernel leaves padding out.
+    filled = jnp.asarray(fill, table.dtype) * (1 if weights is None else weights)
+    filled = jnp.where(_arrays.in_range(ids, len(table)), 0, filled).astype(
+        result.dtype
+    )
+    return result + _arrays.over_rows(filled.sum(-1), result)
 
 
 def _on_a_cpu(
@@ -124,7 +155,7 @@ def _on_a_cpu(
     way = functools.partial(pool_at_once, **options)
     # For a loop or a kernel, XLA would compute all of a table that is itself computed.
     if chunks.is_worth_chunks(ids.size, row_size) and ids.shape[-1] > 1:
-        ways = (functools.partial(x, **options) for x in (_by_kernel, _by_column))
+        ways = (functools.partial(x, **options) for x in (_by_kernel, _in_pieces))
         way = choice.first_that_runs(context, *ways)
     return way
 
@@ -151,7 +182,7 @@ def _batch(
     axes: Sequence[int | None],
     **options: Unpack[_Options],
 ) -> tuple[jax.Array, int]:
-    if axes[0] is not None:  # A stack of tables.
+    if axes[0] is not None or len(operands) > 3:  # A stack of tables, or offsets.
         each = functools.partial(pool_at_once, **options)
         return jax.vmap(each, tuple(axes))(*operands), 0
     leading = jax.vmap(lambda *xs: xs, tuple(axes[1:]))(*operands[1:])
@@ -169,7 +200,7 @@ def _jvp(
         linear = _Options(fill=fill, casts=options["casts"])
         terms.append(pool_at_once(tangents[0], ids, *weights, **linear))
     if weights and not isinstance(tangents[2], ad.Zero):
-        terms.append(pool_p.bind(table, ids, tangents[2], **options))
+        terms.append(pool_p.bind(table, ids, tangents[2], *weights[1:], **options))
     return pool_p.bind(*primals, **options), functools.reduce(jnp.add, terms)
 
 
@@ -185,11 +216,14 @@ def _transpose(
         return [*pull_back(cotangent), *[None] * len(operands[1:])]
     read = _reader(table, **options)
 
-    def of_column(column: jax.Array) -> jax.Array:
-        products = _arrays.widen(read(column)) * cotangent
-        return products.sum(axis=tuple(range(column.ndim, products.ndim)))
+    def products(ids: jax.Array, vectors: jax.Array) -> jax.Array:
+        terms = _arrays.widen(read(ids)) * vectors
+        return terms.sum(axis=tuple(range(ids.ndim, terms.ndim)))
 
-    columns = lax.map(of_column, _columns(ids))
+    if offsets := weights[1:]:
+        vectors = tables.take(cotangent, bag_of_each(offsets[0], len(ids)))
+        return [None, None, products(ids, vectors).astype(weights[0].aval.dtype), None]
+    columns = lax.map(lambda column: products(column, cotangent), _columns(ids))
     return [None, None, jnp.moveaxis(columns, 0, -1).astype(weights[0].aval.dtype)]
 
 

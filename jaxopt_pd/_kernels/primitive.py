@@ -1,12 +1,55 @@
 """Registering a primitive whose way to compute is chosen when it is lowered."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 Rule = Callable[..., Any]
+
+
+def function_of(
+    chosen: Sequence[int], definition: Rule, arrays: Sequence[jax.Array]
+) -> Rule:
+    """`definition`, with all but the chosen arrays held fixed."""
+
+    def function(*given: jax.Array) -> list[jax.Array]:
+        new = dict(zip(chosen, given, strict=True))
+        return definition(*(new.get(i, x) for i, x in enumerate(arrays)))
+
+    return function
+
+
+def jvp(
+    definition: Rule,
+    arrays: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | ad.Zero],
+    **params: object,
+) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
+    """The rule of a primitive with several results, from its definition."""
+    moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+    results, changes = jax.jvp(
+        function_of(moving, functools.partial(definition, **params), arrays),
+        [arrays[i] for i in moving],
+        [tangents[i] for i in moving],
+    )
+    return results, [
+        ad.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in changes
+    ]
+
+
+def batch(
+    definition: Rule,
+    arrays: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    **params: object,
+) -> tuple[list[jax.Array], list[int]]:
+    """Likewise."""
+    results = jax.vmap(functools.partial(definition, **params), tuple(axes))(*arrays)
+    return results, [0] * len(results)
 
 
 def lowering(choose: Rule, *, multiple_results: bool) -> Rule:
@@ -31,7 +74,7 @@ def define(
     elsewhere: Rule,
     batch: Rule,
     jvp: Rule,
-    transpose: Rule,
+    transpose: Rule | None = None,
 ) -> core.Primitive:
     primitive = core.Primitive(name)
     primitive.multiple_results = multiple_results
@@ -42,5 +85,6 @@ def define(
         mlir.register_lowering(primitive, rule, platform)
     batching.primitive_batchers[primitive] = batch
     ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = transpose
+    if transpose:
+        ad.primitive_transposes[primitive] = transpose
     return primitive

@@ -24,11 +24,17 @@ _LONG = 2**14
 _MANY, _SHORT = 4, 4096
 
 
+def first_of_each_row(ids: jax.Array, num_rows: int) -> jax.Array:
+    """The first position of each row among `ids`, or their number if it has none."""
+    board, position = (
+        jnp.full(num_rows, ids.size, jnp.int32),
+        _arrays.positions(ids.size),
+    )
+    return board.at[ids].min(position, mode="drop", wrap_negative_indices=False)
+
+
 def _first_in_slot(slots: jax.Array, num_slots: int) -> jax.Array:
-    position = _arrays.positions(slots.size)
-    board = jnp.full(num_slots, slots.size, jnp.int32)
-    board = board.at[slots].min(position, mode="drop", wrap_negative_indices=False)
-    return tables.take(board, slots)
+    return tables.take(first_of_each_row(slots, num_slots), slots)
 
 
 def _slot_bits(length: int) -> int:
@@ -76,6 +82,10 @@ class Repeats(NamedTuple):
         first = jnp.where(ids < 0, -1, first)
         distinct = jnp.where(first == position, ids, -1)
         return cls(first, distinct, position if order is None else order)
+
+    @classmethod
+    def of_distinct(cls, ids: jax.Array) -> "Repeats":
+        return cls.of(ids, _arrays.positions(len(ids)))
 
     def without(self, is_gone: jax.Array) -> "Repeats":
         """When all entries of some ids have become padding."""

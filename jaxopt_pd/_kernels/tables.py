@@ -3,6 +3,8 @@
 JAX would wrap a negative id onto a real row, so each operation tells it not to.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -87,6 +89,7 @@ def _add_by_kernel(
 
 _fetch = Operation(take, compiled=calls.read)
 _write_distinct = Operation(_scatter, _scatter_without_atomics, _write_by_kernel)
+_put = Operation(_scatter, compiled=functools.partial(calls.write, is_distinct=False))
 _add = Operation(_add_in_turn, _add_totals, _add_by_kernel)
 
 
@@ -105,6 +108,11 @@ def look_up(table: ArrayLike, ids: jax.Array) -> jax.Array:
 def put(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Overwrites rows `ids`. Repeats must carry equal rows."""
     return _scatter(jnp.asarray(table), ids, rows, method="set")
+
+
+def put_many(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """`put`, for so many flat ids that a kernel pays."""
+    return _put(table, ids, rows, method="set")
 
 
 def put_distinct(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:

@@ -4,7 +4,6 @@ Between its updates a row is constant, so its average nears it by the product of
 decays since. A clock sums their logarithms, and each row notes when it last caught up.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +17,6 @@ from jaxopt_pd._optim import layout, matching
 from jaxopt_pd._optim.block import Block, check_gradient
 from jaxopt_pd._rows import compensated, sparse_rows, stages
 from jaxopt_pd._rows.guard import is_guarded
-from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
 _LEAST_DECAY = 1e-30  # in place of 0, which has no logarithm
@@ -39,6 +37,12 @@ class _Leaf(NamedTuple):
         high, low = (clock[i] - self.row_clock[..., i] for i in (0, 1))
         w, kept = _arrays.widen(w), _arrays.over_rows(jnp.exp(high + low), w)
         return w + (self.average - w) * kept
+
+    def caught_up(self, w: jax.Array, clock: jax.Array) -> "_Leaf":
+        now = jnp.zeros_like(self.row_clock) + jnp.expand_dims(
+            clock, range(min(w.ndim, 1))
+        )
+        return _Leaf(_xla.read_once(self.now(w, clock)), now)
 
 
 def average_weights(
@@ -127,49 +131,36 @@ def _catch_up(
     """Brings the rows that are about to move up to the step before this one."""
     check_gradient(path, update, table)
     if not isinstance(update, SparseRows):
-        block = Block(_arrays.any_in_row(update))
-        return jnp.asarray(update), _on_block(table, clock, stored, block)[0]
-    shortcuts = sparse_rows.shortcuts_of(update)
-    parts, token = shortcuts.parts, jnp.zeros((), bool)
-    for part in parts:
-        count = part.count if isinstance(part, Merged) else None
-        ids = part.ids if isinstance(part, Merged) else part.flat_ids()
-        stored, token = _on_rows(table, clock, (stored, token), ids, count)
+        scatter = Block(_arrays.any_in_row(update)).scatter
+        return jnp.asarray(update), _Leaf(
+            *map(scatter, stored, stored.caught_up(table, clock))
+        )
+    shortcuts, terms = sparse_rows.shortcuts_of(update), sparse_rows.terms_of(update)
+    stored, token = _on_rows(table, clock, stored, terms.ids, terms.repeats)
     changes = {"repeats": shortcuts.repeats, "token": token | shortcuts.token}
-    return sparse_rows.with_parts(update, parts, **changes), stored
-
-
-_Progress = tuple[_Leaf, jax.Array]  # with a token that waits for the rows read so far
-
-
-def _on_block(
-    table: jax.Array, clock: jax.Array, stored: _Leaf, block: Block
-) -> _Progress:
-    rows = _Leaf(*map(block.gather, stored))
-    average = _xla.read_once(rows.now(block.gather(table), clock))
-    now = jnp.zeros_like(rows.row_clock) + clock.reshape(*[1] * block.touched.ndim, 2)
-    token = _xla.token_of(average.sum())
-    if block.ids is not None:
-        block = block._replace(ids=_xla.depend_on(token, block.ids))
-    scatter = functools.partial(block.scatter, may_repeat=True)
-    return _Leaf(*map(scatter, stored, (average, now))), token
+    return sparse_rows.with_parts(update, shortcuts.parts, **changes), stored
 
 
 @jax.jit
 def _on_rows(
     table: jax.Array,
     clock: jax.Array,
-    start: _Progress,
+    stored: _Leaf,
     ids: jax.Array,
-    count: jax.Array | None,
-) -> _Progress:
-    """Repeats of an id write the same row."""
+    repeats: _kernels.Repeats | None,
+) -> tuple[_Leaf, jax.Array]:
+    """Also gives a token that waits for the rows that were read."""
 
-    def step(before: _Progress, ids: jax.Array) -> tuple[_Progress, None]:
-        stored, token = _on_block(table, clock, before[0], Block(ids >= 0, ids))
-        return (stored, before[1] | token), None
+    def formula(
+        ids: jax.Array, _: None, rows: list[jax.Array], __: object
+    ) -> tuple[list[_kernels.Write], jax.Array]:
+        new = _Leaf(*rows[1:]).caught_up(rows[0], clock)
+        return [None, *new], jax.vmap(jnp.sum)(new.average)
 
-    return _kernels.in_chunks(step, start, ids, count, _arrays.row_size(table))[0]
+    _, (_, *new), sums = _kernels.update_rows(
+        formula, ids, None, [table, *stored], num_rows=len(table), repeats=repeats
+    )
+    return _Leaf(*new), _xla.token_of(sums.sum())
 
 
 def averaged(params: optax.Params, state: optax.OptState) -> Any:

@@ -74,18 +74,46 @@ class Leaf:
 
     Attributes:
         source: The gradient as it was given.
-        gradient: The same, with repeats summed, in at least float32.
-        divisor: A number for each row of the block, from `grad_divisor`.
-        is_inner: Whether it is the block of an enclosing `sparse`.
+        divisor: From `grad_divisor`: a scalar, or a number for each row.
+        touched: The real rows, if it is the block of an enclosing `sparse`.
     """
 
     name: str
     source: jax.Array | SparseRows
     param: jax.Array | None
-    gradient: jax.Array | Merged
-    block: Block
-    divisor: jax.Array | None
-    is_inner: bool
+    divisor: jax.Array | SparseRows | None
+    touched: jax.Array | None
+
+    @property
+    def is_inner(self) -> bool:
+        return self.touched is not None
+
+    @functools.cached_property
+    def gradient(self) -> jax.Array | Merged:
+        """With repeats summed, in at least float32."""
+        if isinstance(self.source, SparseRows):
+            return sparse_rows.merge(self.source)
+        return _arrays.widen(self.source)
+
+    @functools.cached_property
+    def block(self) -> Block:
+        if isinstance(self.gradient, Merged):
+            return Block.of(self.gradient)
+        is_given = self.touched is not None
+        return Block(self.touched if is_given else _arrays.any_in_row(self.gradient))
+
+    def divisor_of_block(self) -> jax.Array | None:
+        divisor, block = self.divisor, self.block
+        if isinstance(divisor, SparseRows):
+            ids = (
+                _arrays.positions(len(block.touched))
+                if block.ids is None
+                else block.ids
+            )
+            return sums_at(ids, divisor)
+        if divisor is None or divisor.ndim:
+            return divisor if divisor is None else block.gather(divisor)
+        return jnp.full(block.touched.shape, divisor)
 
     @property
     def shape(self) -> jax.ShapeDtypeStruct:
@@ -106,7 +134,7 @@ class Leaf:
         return _random.for_leaf(key, _random.Stream.ROUNDING, self.name)[0] | 1
 
     def to_update(
-        self, step: jax.Array | Move | Merged, seed: ArrayLike | None = None
+        self, step: jax.Array | Move, seed: ArrayLike | None = None
     ) -> jax.Array | SparseRows:
         """A step on the block, in the form and the dtype of the gradient.
 
@@ -115,12 +143,9 @@ class Leaf:
         """
         if isinstance(self.source, SparseRows):
             assert isinstance(self.gradient, Merged)
-            if not isinstance(step, Merged):
-                step = self.gradient.with_values(step)
-            step = step.astype(self.source.dtype)
+            merged = self.gradient.with_values(step).astype(self.source.dtype)
             changes = {} if seed is None else {"seed": seed}
-            return sparse_rows.with_parts(self.source, [step], **changes)
-        assert not isinstance(step, Merged)
+            return sparse_rows.with_parts(self.source, [merged], **changes)
         # An array keeps the gradient's dtype, or p + u would change that of p.
         is_float = jnp.issubdtype(self.source.dtype, jnp.inexact)
         dtype = (self.source if is_float else self.gradient).dtype
@@ -164,16 +189,13 @@ def leaves_of(
     def leaf(
         path: KeyPath, source: jax.Array | SparseRows, table: jax.Array | None
     ) -> Leaf:
-        outer = None if blocks is None else blocks[keystr(path)]
-        if isinstance(source, SparseRows):
-            gradient = sparse_rows.merge(source)
-            block = Block.of(gradient)
-        else:
-            source = jnp.asarray(source)
-            gradient = _arrays.widen(source)
-            block = Block(outer.touched if outer else _arrays.any_in_row(source))
-        divisor = outer.divisor if outer else _divisor(divisors, path, source, block)
-        return Leaf(keystr(path), source, table, gradient, block, divisor, bool(outer))
+        source = source if isinstance(source, SparseRows) else jnp.asarray(source)
+        if blocks is None:
+            return Leaf(
+                keystr(path), source, table, _divisor(divisors, path, source), None
+            )
+        outer = blocks[keystr(path)]
+        return Leaf(keystr(path), source, table, outer.divisor, outer.touched)
 
     return list(map(leaf, paths, sparse_rows.with_repeats(sources), tables)), tree
 
@@ -189,11 +211,8 @@ def check_gradient(path: KeyPath, gradient: object, param: jax.Array | None) -> 
 
 
 def _divisor(
-    given: matching.Prefixes,
-    path: KeyPath,
-    source: jax.Array | SparseRows,
-    block: Block,
-) -> jax.Array | None:
+    given: matching.Prefixes, path: KeyPath, source: jax.Array | SparseRows
+) -> jax.Array | SparseRows | None:
     """One leaf's part of `grad_divisor`."""
     if not given.covers(path):
         raise ValueError(
@@ -210,25 +229,23 @@ def _divisor(
             f" params{keystr(path)}, shape {rows}, got {shape}. For leaves of different"
             " lengths, give a tree shaped like params."
         )
-    if isinstance(divisor, SparseRows):
-        return _sums_at(block, divisor)
-    return block.gather(divisor) if shape else jnp.full(block.touched.shape, divisor)
+    return divisor if isinstance(divisor, SparseRows) else jnp.asarray(divisor)
 
 
-def _sums_at(block: Block, divisor: SparseRows) -> jax.Array:
-    """The sums of `divisor` at the block's rows, and 1 where it has none."""
-    ids = entries.flat_ids(sparse_rows.parts_of(divisor))
-    values, size = divisor.values, len(block.touched)
+def sums_at(ids: jax.Array, divisor: SparseRows) -> jax.Array:
+    """The sum of `divisor` at each id's first position, and 1 where it has none."""
+    (listed, values), size = (
+        entries.as_one_list(sparse_rows.parts_of(divisor), None),
+        len(ids),
+    )
 
     def by_search() -> jax.Array:
-        places = ids
-        if block.ids is not None:
-            both = _arrays.concatenate([block.ids, ids])
-            places = _kernels.find_repeats(both, divisor.num_rows).first[size:]
+        both = _arrays.concatenate([ids, listed])
+        places = _kernels.find_repeats(both, divisor.num_rows).first[size:]
         is_listed = _kernels.sum_by(jnp.ones(places.shape), places, size) > 0
         return jnp.where(is_listed, _kernels.sum_by(values, places, size), 1)
 
-    if block.ids is None or not sparse_rows.is_merged(divisor):
+    if not sparse_rows.is_merged(divisor):
         return by_search()
     # The show/click table merges its shows just as the gradient is merged.
-    return _kernels.if_aligned(block.ids, ids, values, by_search)
+    return _kernels.if_aligned(ids, listed, values, by_search)

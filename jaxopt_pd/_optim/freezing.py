@@ -1,6 +1,6 @@
 """Keeping some rows of a table as they are."""
 
-import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +11,8 @@ from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxopt_pd import _arrays, _kernels
 from jaxopt_pd._optim import layout, matching
-from jaxopt_pd._rows import entries, sparse_rows
+from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.guard import is_guarded
-from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
 Mask = jax.Array | np.ndarray
@@ -167,20 +166,13 @@ def _without(
         )
         gradient = SparseRows(every, gradient, len(mask))
 
-    def unlisted(part: entries.Part) -> entries.Part:
-        ids = jnp.where(_kernels.take(mask, part.ids), -1, part.ids)
-        if isinstance(part, Merged):
-            return dataclasses.replace(part, ids=ids)
-        return part._replace(ids=ids)
-
-    before = sparse_rows.shortcuts_of(gradient)
-    parts, changes = list(map(unlisted, before.parts)), dict[str, Any]()
-    if before.repeats is not None:
-        changes["repeats"] = before.repeats.without(entries.flat_ids(parts) < 0)
+    before, changes = sparse_rows.shortcuts_of(gradient), dict[str, Any]()
     if shown is not None:
         frozen = jnp.where(_kernels.take(mask, shown), shown, -1)
         if before.frozen_ids is not None:
             frozen = jnp.maximum(frozen, _arrays.resize(before.frozen_ids, len(shown)))
         changes["frozen_ids"] = frozen
         changes["length"] = max(len(shown), len(gradient.values))
-    return sparse_rows.with_parts(gradient, parts, **changes)
+    return sparse_rows.without(
+        gradient, functools.partial(_kernels.take, mask), **changes
+    )

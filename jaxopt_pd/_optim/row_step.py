@@ -2,26 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks
-from jaxopt_pd._kernels import Pooled
-from jaxopt_pd._optim.block import Block, Leaf
+from jaxopt_pd import _checks, _kernels
+from jaxopt_pd._optim.block import Block, Leaf, sums_at
+from jaxopt_pd._rows import merged, sparse_rows
+from jaxopt_pd._rows.entries import Terms
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.parts import Move
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
-
-class Scale(NamedTuple):
-    """The step `factor * g`."""
-
-    factor: jax.Array
-
-
-Change = jax.Array | Scale | Move
+Change = jax.Array | Move
 # (g, w, divisor, setting, state) -> (change of w, new state), on a block of rows.
 # `w` has the dtype of the table, and `g` at least float32.
 Formula = Callable[
@@ -31,16 +26,24 @@ Formula = Callable[
 
 
 class RowStep:
-    """A formula as a step on one leaf. Leaves of like shape share its traced code.
+    """A formula as a step on one leaf. Leaves of like shape share its traced code."""
 
-    A formula that `only_scales` returns a `Scale`, and reads nothing of `g` but the
-    mean of its squares. For bags it then gets rows of one number, with that mean.
-    """
+    def __init__(self, formula: Formula) -> None:
+        def promoted(g: jax.Array, w: jax.Array | None, *rest: Any) -> Any:
+            g = g if w is None else g.astype(jnp.promote_types(w.dtype, jnp.float32))
+            return formula(g, w, *rest)
 
-    def __init__(self, formula: Formula, *, only_scales: bool = False) -> None:
-        self._eager = functools.partial(_step, formula, only_scales)
-        # Tables of other lengths still have blocks of one shape.
-        self._traced = jax.jit(functools.partial(_step, jax.jit(formula), only_scales))
+        self._eager = {x: functools.partial(x, promoted) for x in (_on_block, _on_rows)}
+        shared = jax.jit(
+            promoted
+        )  # Tables of other lengths still have rows of one shape.
+        self._traced = {
+            _on_block: jax.jit(functools.partial(_on_block, shared)),
+            _on_rows: jax.jit(
+                functools.partial(_on_rows, shared),
+                static_argnames=("num_rows", "applies"),
+            ),
+        }
 
     def __call__(
         self,
@@ -51,50 +54,84 @@ class RowStep:
     ) -> tuple[jax.Array | SparseRows, list[jax.Array]]:
         """The update, and the new arrays of `state`, which have a row for each row."""
         # Outside jit, an optimizer that is made anew at each step would compile anew.
-        step = self._traced if _checks.is_tracing() else self._eager
-        given = leaf.gradient, leaf.block, leaf.param, leaf.divisor
-        change, state = step(*given, setting, list(state))
-        return leaf.to_update(change, seed), state
+        is_tracing, rows, table = _checks.is_tracing(), leaf.source, leaf.param
+        ways = self._traced if is_tracing else self._eager
+        if not isinstance(rows, SparseRows):
+            given = leaf.gradient, leaf.block, table, leaf.divisor_of_block()
+            change, state = ways[_on_block](*given, setting, list(state))
+            return leaf.to_update(change, seed), state
+
+        shortcuts, terms = sparse_rows.shortcuts_of(rows), sparse_rows.terms_of(rows)
+        divisor, listed = leaf.divisor, None
+        if isinstance(divisor, SparseRows):
+            ids = terms.ids if terms.repeats is None else terms.repeats.distinct
+            divisor, listed = None, sums_at(ids, divisor)
+        seed = jnp.asarray(shortcuts.seed) if seed is None else seed
+        # A gradient that may have been replaced by zeros carries no token to wait for.
+        applies = is_tracing and table is not None and shortcuts.is_written is None
+        change, state, new = ways[_on_rows](
+            terms,
+            table,
+            (divisor, listed),
+            setting,
+            list(state),
+            seed,
+            shortcuts.token,
+            num_rows=rows.num_rows,
+            applies=applies and jnp.issubdtype(jnp.result_type(table), jnp.inexact),
+        )
+        applied = None if new is None else (table, new)
+        parts = [change.astype(rows.dtype)]
+        return sparse_rows.with_parts(rows, parts, seed=seed, applied=applied), state
 
 
-def _step(
+def _on_block(
     formula: Formula,
-    only_scales: bool,
-    gradient: jax.Array | Merged,
+    g: jax.Array,
     block: Block,
-    table: jax.Array | None,
+    w: jax.Array | None,
     divisor: jax.Array | None,
     setting: object,
     state: list[jax.Array],
-) -> tuple[jax.Array | Move | Merged, list[jax.Array]]:
-    def on_block(
-        block: Block, g: jax.Array, divisor: jax.Array | None, state: list[jax.Array]
-    ) -> tuple[Change, list[jax.Array]]:
-        w = None if table is None else block.gather(table)
-        g = g if w is None else g.astype(jnp.promote_types(w.dtype, jnp.float32))
-        change, rows = formula(g, w, divisor, setting, list(map(block.gather, state)))
-        return change, list(map(block.scatter, state, rows))
-
-    def on_chunk(
-        state: list[jax.Array], chunk: Merged, divisor: jax.Array | None
-    ) -> tuple[list[jax.Array], jax.Array | Move]:
-        g = chunk.rows()
-        change, state = on_block(Block.of(chunk), g, divisor, state)
-        return state, _multiplied(change, g)
-
-    if not isinstance(gradient, Merged):
-        change, state = on_block(block, gradient, divisor, state)
-        return _multiplied(change, gradient), state
-    if only_scales and isinstance(gradient.values, Pooled):
-        sizes = _arrays.over_rows(gradient.values.root_mean_squares(), gradient.sample)
-        change, state = on_block(block, sizes, divisor, state)
-        assert isinstance(change, Scale)
-        factor = change.factor.ravel()
-        scaled = gradient.scaled(lambda x: x * factor.astype(x.dtype))
-        return scaled, state
-    state, change = gradient.in_chunks(on_chunk, state, divisor)
-    return gradient.with_values(change), state
+) -> tuple[Change, list[jax.Array]]:
+    w = w if w is None else jnp.asarray(w)
+    change, new = formula(g, w, divisor, setting, list(map(jnp.asarray, state)))
+    return change, list(map(block.scatter, state, new))
 
 
-def _multiplied(change: Change, g: jax.Array) -> jax.Array | Move:
-    return change.factor * g if isinstance(change, Scale) else change
+def _on_rows(
+    formula: Formula,
+    terms: Terms,
+    table: jax.Array | None,
+    divisors: tuple[jax.Array | None, jax.Array | None],
+    setting: object,
+    state: list[jax.Array],
+    seed: jax.Array,
+    token: ArrayLike,
+    *,
+    num_rows: int,
+    applies: bool,
+) -> tuple[Merged, list[jax.Array], jax.Array | None]:
+    """The change, the new state and, if it `applies` the change, the new table.
+
+    Of the `divisors`, the first is a scalar or a table, and the second is by entry.
+    """
+    divisor, listed = divisors
+    by_row = divisor if divisor is not None and divisor.ndim else None
+    tables, tree = jax.tree.flatten((state, table, by_row))
+
+    def on_rows(
+        ids: jax.Array, g: jax.Array, rows: list[jax.Array], extras: list[jax.Array]
+    ) -> tuple[list[_kernels.Write], Change]:
+        old, w, own = tree.unflatten(rows)
+        if own is None and divisor is not None:
+            own = jnp.full(ids.shape, divisor)
+        change, new = formula(g, w, extras[0] if extras else own, setting, old)
+        writes: list[_kernels.Write] = [*map(jnp.astype, new, (x.dtype for x in old))]
+        writes += [merged.write_of(change, w, ids, seed)] if applies else []
+        return writes + [None] * (len(rows) - len(writes)), change
+
+    ids, new, change = terms.update(
+        on_rows, tables, jax.tree.leaves(listed), num_rows=num_rows, token=token
+    )
+    return Merged(ids, change), new[: len(state)], new[len(state)] if applies else None

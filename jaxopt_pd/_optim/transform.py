@@ -100,7 +100,10 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
             None
             if params is None
             else [block_of(i, jnp.asarray(x.param)) for i, x in enumerate(leaves)],
-            {leaf.name: BlockInfo(leaf.block.touched, leaf.divisor) for leaf in leaves},
+            {
+                leaf.name: BlockInfo(leaf.block.touched, leaf.divisor_of_block())
+                for leaf in leaves
+            },
         )
         before = list(map(stages.stage_of, jax.tree.leaves(updates, is_guarded)))
         found = Probe(run, inputs, leaves, followed).check(is_tower, before)
@@ -134,7 +137,7 @@ def _gradient(leaf: Leaf) -> jax.Array:
     is_new = isinstance(leaf.source, SparseRows) and not sparse_rows.is_merged(
         leaf.source
     )
-    if is_new and leaf.gradient.count is None:  # Sums that nothing was added to are 0.
+    if is_new:  # Sums that nothing was added to are 0.
         return leaf.gradient.rows()
     return _arrays.where_rows(leaf.block.touched, leaf.gradient.rows())
 

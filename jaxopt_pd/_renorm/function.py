@@ -50,7 +50,7 @@ def renorm(x: ArrayLike, p: float, axis: int, max_norm: ArrayLike) -> jax.Array:
         raise ValueError("x must have an axis to slice along, got a scalar.")
     axis = _checks.integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim
     check_settings(p, max_norm)
-    return _jitted(x, max_norm, float(p), axis)
+    return _jitted(x, max_norm, float(p), axis, _checks.is_tracing())
 
 
 def check_settings(p: float, max_norm: ArrayLike) -> None:
@@ -63,12 +63,14 @@ def check_settings(p: float, max_norm: ArrayLike) -> None:
     _checks.number("max_norm", max_norm, at_least=0, finite=False)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _jitted(x: jax.Array, max_norm: ArrayLike, p: float, axis: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _jitted(
+    x: jax.Array, max_norm: ArrayLike, p: float, axis: int, is_staged: bool
+) -> jax.Array:
     if not x.size:
         return x
     function = functools.partial(_in_full_precision, p=p, axis=axis)
-    return RowFunction("renorm", function, axis)(x, jnp.asarray(max_norm))
+    return RowFunction("renorm", function, axis, is_staged)(x, jnp.asarray(max_norm))
 
 
 def _in_full_precision(

@@ -29,8 +29,8 @@ class OnLastAxis(NamedTuple):
 
 class ByOffsets(NamedTuple):
     ids: jax.Array
+    offsets: jax.Array
     bag_of: jax.Array  # for each id
-    size: int
     is_valid: jax.Array
 
     @classmethod
@@ -50,24 +50,21 @@ class ByOffsets(NamedTuple):
                 f"offsets must start at 0, never fall, and stay within the {len(ids)}"
                 f" ids, got {shown}. From lengths they are cumsum(lengths) - lengths."
             )
-        blank = jnp.zeros(len(ids), jnp.int32)
-        bag_of = jnp.cumsum(_kernels.add(blank, starts, jnp.ones_like(starts))) - 1
-        return cls(_arrays.replicated(ids), bag_of, len(starts), is_valid)
+        bag_of = _kernels.bag_of_each(starts, len(ids))
+        return cls(_arrays.replicated(ids), starts, bag_of, is_valid)
 
     def pool(self, table: jax.Array, weights: jax.Array | None) -> jax.Array:
-        rows = _arrays.widen(_kernels.take(table, self.ids, fill=0))
-        if weights is not None:
-            rows *= _arrays.over_rows(weights.astype(rows.dtype), rows)
-        return self.sum(rows)
+        weights = weights if weights is None else _arrays.replicated(weights)
+        return _kernels.pool(table, self.ids, weights, self.offsets)
 
     def sum(self, entries: jax.Array) -> jax.Array:
-        zeros = jnp.zeros((self.size, *entries.shape[1:]), entries.dtype)
+        zeros = jnp.zeros((len(self.offsets), *entries.shape[1:]), entries.dtype)
         return _kernels.add(
             zeros, self.bag_of, entries, _arrays.positions(len(entries))
         )
 
     def max_of_each(self, entries: jax.Array) -> jax.Array:
-        largest = _kernels.max_by(entries, self.bag_of, self.size)
+        largest = _kernels.max_by(entries, self.bag_of, len(self.offsets))
         return _kernels.take(largest, self.bag_of)
 
     def checked(self, result: jax.Array) -> jax.Array:

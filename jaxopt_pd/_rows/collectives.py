@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _checks, _xla
 from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.guard import Guarded, Refusing
-from jaxopt_pd._rows.parts import Bags
+from jaxopt_pd._rows.parts import Bags, Ragged
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
 Tree = TypeVar("Tree")
@@ -41,7 +41,11 @@ def psum(x: jax.Array | SparseRows, axis_name: Hashable) -> jax.Array | SparseRo
         return lax.psum(x, axis_name)
     shortcuts, gathered = sparse_rows.shortcuts_of(x), []
     for part in shortcuts.parts:
-        part = part if isinstance(part, Bags) else part.entries()
+        if isinstance(part, Ragged) and len(shortcuts.parts) == 1:
+            start = lax.axis_index(axis_name) * len(part.vectors)
+            part = part._replace(sources=start + part.sources)
+        elif not isinstance(part, Bags):
+            part = part.entries()
         part = part._replace(ids=_xla.depend_on(shortcuts.token, part.ids))
         gathered.append(jax.tree.map(lambda x: all_gather(x, axis_name), part))
     if len(gathered) > 1:  # The entries of one device stay together.

@@ -1,22 +1,23 @@
 """Reading, joining, merging and writing a list of parts of any kinds."""
 
+import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_pd import _arrays, _kernels, _xla
 from jaxopt_pd._kernels import Repeats
 from jaxopt_pd._rows import merged, parts
 from jaxopt_pd._rows.merged import Merged
-from jaxopt_pd._rows.parts import Add, Bags
+from jaxopt_pd._rows.parts import Add, Bags, Ragged
 
-Part = Add | Bags | Merged
+Part = Add | Bags | Ragged | Merged
 SomePart = TypeVar("SomePart", bound=Part)
 
 
@@ -64,9 +65,58 @@ def _as_one_list(given: Sequence[Part], length: int | None) -> Add:
 def as_pooled(given: Sequence[Part]) -> _kernels.Pooled | None:
     if not parts.shares_vectors(given):
         return None
-    return parts.as_pooled(
-        [parts.as_bags(p) for p in given if isinstance(p, Add | Bags)]
-    )
+    bags = [parts.as_bags(x) if isinstance(x, Add) else x for x in given]
+    pooled = parts.as_pooled([x for x in bags if not isinstance(x, Merged)])
+    is_weighted = any(not isinstance(x, Bags) or x.weights.dtype != bool for x in bags)
+    return pooled if is_weighted else pooled._replace(weights=None)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """Entries in one list, on which a formula can be run for each row.
+
+    Attributes:
+        ids: Flat.
+        rows: What each entry adds.
+        repeats: Those of the ids, if they have been found.
+        is_merged: Whether no id repeats.
+    """
+
+    ids: jax.Array
+    rows: jax.Array | _kernels.Pooled
+    repeats: Repeats | None
+    is_merged: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, given: Sequence[Part], repeats: Repeats | None) -> "Terms":
+        ids = _arrays.replicated(flat_ids(given))
+        if len(given) == 1 and isinstance(given[0], Merged):
+            return cls(ids, given[0].rows(), Repeats.of_distinct(ids), True)
+        return cls(ids, as_pooled(given) or flat_values(given), repeats, False)
+
+    def update(
+        self,
+        formula: _kernels.Formula,
+        tables: Sequence[jax.Array],
+        per_entry: Sequence[jax.Array] = (),
+        *,
+        num_rows: int,
+        token: ArrayLike = np.False_,
+    ) -> _kernels.Updated:
+        """`update_rows`, where `formula` gets the sum of each row's entries."""
+        update = functools.partial(
+            _kernels.update_rows, num_rows=num_rows, repeats=self.repeats, token=token
+        )
+        if isinstance(self.rows, _kernels.Pooled) or not self.is_merged:
+            return update(formula, self.ids, self.rows, tables, per_entry)
+        return update(
+            lambda ids, _, rows, listed: formula(ids, listed[0], rows, listed[1:]),
+            self.ids,
+            None,
+            tables,
+            [self.rows, *per_entry],
+        )
 
 
 def is_merged(given: Sequence[Part]) -> bool:
@@ -76,7 +126,7 @@ def is_merged(given: Sequence[Part]) -> bool:
 def merge(
     given: Sequence[Part], shape: tuple[int, ...], repeats: Repeats | None
 ) -> Merged:
-    """The sum for each row of a table of `shape`."""
+    """The sum for each row of a table of `shape`. A new merge has zeros for padding."""
     if len(given) == 1 and isinstance(given[0], Merged):
         return given[0]
     ids = _arrays.replicated(flat_ids(given))
@@ -84,16 +134,18 @@ def merge(
     if shape[0] <= len(ids) and repeats is None:
         zeros = jnp.zeros(shape, jnp.result_type(jnp.float32, *map(sample, given)))
         return merged.whole(ids, add_to(zeros, given))
-    repeats, pooled = repeats or _kernels.find_repeats(ids, shape[0]), as_pooled(given)
-    if pooled is None or not _kernels.is_worth_chunks(len(ids), math.prod(shape[1:])):
+    if (pooled := as_pooled(given)) is None:
+        repeats = repeats or _kernels.find_repeats(ids, shape[0])
         return merge_in_place(flat_values(given), repeats)
-    return Merged(*_kernels.merge_pooled(ids, repeats, pooled), len(ids))
+    ids, _, sums = Terms(ids, pooled, repeats, False).update(
+        lambda _, sums, *__: ([], sums), [], num_rows=shape[0]
+    )
+    return Merged(ids, _arrays.where_rows(ids >= 0, sums))
 
 
 def merge_in_place(values: jax.Array, repeats: Repeats) -> Merged:
     """The sum for each id, in its first entry."""
-    sums = _kernels.sum_repeats(values, repeats)
-    return Merged(repeats.distinct, sums, None, len(sums))
+    return Merged(repeats.distinct, _kernels.sum_repeats(values, repeats))
 
 
 def add_to(
@@ -106,7 +158,7 @@ def add_to(
         return ids if token is None else _xla.depend_on(token, ids)
 
     if (pooled := as_pooled(given)) is not None:
-        return _kernels.add_pooled(table, ordered(flat_ids(given)), pooled)
+        return _kernels.add_terms(table, ordered(flat_ids(given)), pooled)
     for part in given:
         if isinstance(part, Merged):
             table = part.add_to(table, ordered(part.ids), seed)
@@ -120,7 +172,7 @@ def sample(part: Part) -> jax.Array:
     """An array with the dtype of the values, and their shape of row at its end."""
     if isinstance(part, Merged):
         return part.sample
-    return part.vectors if isinstance(part, Bags) else part.values
+    return part.vectors if isinstance(part, Bags | Ragged) else part.values
 
 
 def set_rows(given: Sequence[Part]) -> bool:

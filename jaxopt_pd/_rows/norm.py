@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd import _arrays
-from jaxopt_pd._kernels import Pooled
 from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
@@ -34,14 +33,18 @@ def global_norm(tree: object) -> jax.Array:
 
 def _sum_of_squares(path: KeyPath, leaf: jax.Array | SparseRows) -> jax.Array:
     if isinstance(leaf, SparseRows):
-        merged = sparse_rows.merge(leaf)
-        if isinstance(merged.values, Pooled):
-            sizes = jnp.where(merged.ids >= 0, merged.values.root_mean_squares(), 0)
-            return jnp.square(sizes).sum() * _arrays.row_size(merged.sample)
-        leaf = _arrays.where_rows(merged.ids >= 0, merged.rows())
-    elif is_guarded(leaf):
+        ids, _, squares = sparse_rows.terms_of(leaf).update(
+            lambda _, sums, *__: ([], jax.vmap(_squared_norm)(sums)),
+            [],
+            num_rows=leaf.shape[0],
+        )
+        return jnp.where(ids >= 0, squares, 0).sum()
+    if is_guarded(leaf):
         raise TypeError(
             f"tree{keystr(path)} must be an array or a SparseRows, got {type(leaf)}."
         )
-    leaf = _arrays.widen(leaf)
-    return (leaf * leaf.conj()).real.sum()
+    return _squared_norm(_arrays.widen(leaf))
+
+
+def _squared_norm(x: jax.Array) -> jax.Array:
+    return (x * x.conj()).real.sum()

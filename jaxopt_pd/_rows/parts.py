@@ -56,6 +56,22 @@ class Bags(NamedTuple):
         return Add(self.flat_ids(), values)
 
 
+class Ragged(NamedTuple):
+    """`weights[i] * vectors[sources[i]]` adds to row `ids[i]`. It is never stacked."""
+
+    ids: jax.Array
+    sources: jax.Array
+    weights: jax.Array
+    vectors: jax.Array
+
+    def flat_ids(self) -> jax.Array:
+        return self.ids
+
+    def entries(self) -> Add:
+        rows = _arrays.where_rows(self.ids >= 0, as_pooled([self]).rows())
+        return Add(self.ids, rows)
+
+
 class Move(NamedTuple):
     """Rows that go from `old` to `new`, which lies within the bounds, if any."""
 
@@ -89,18 +105,21 @@ def as_bags(part: Add | Bags) -> Bags:
     return Bags(ids, weights, part.values[:, None])
 
 
-def as_pooled(parts: Sequence[Bags]) -> _kernels.Pooled:
+def as_pooled(parts: Sequence[Bags | Ragged]) -> _kernels.Pooled:
     """The entries of all `parts`, in one list."""
-    sources, start = [], 0
+    sources, vectors = [], []
     for part in parts:
-        before, _, after = part.ids.shape
-        bags = start + _arrays.positions(before * after).reshape(before, 1, after)
-        sources.append(jnp.broadcast_to(bags, part.ids.shape).ravel())
-        start += before * after
+        start, own = sum(map(len, vectors)), _arrays.replicated(part.vectors)
+        if isinstance(part, Ragged):
+            sources.append(start + part.sources)
+        else:
+            before, _, after = part.ids.shape
+            bags = start + _arrays.positions(before * after).reshape(before, 1, after)
+            sources.append(jnp.broadcast_to(bags, part.ids.shape).ravel())
+        vectors.append(own if isinstance(part, Ragged) else jax.lax.collapse(own, 0, 2))
     weights = [
         _arrays.widen(_arrays.replicated(part.weights)).ravel() for part in parts
     ]
-    vectors = [jax.lax.collapse(_arrays.replicated(p.vectors), 0, 2) for p in parts]
     sources, weights, vectors = map(_arrays.concatenate, (sources, weights, vectors))
     vectors = _arrays.widen(vectors)
     return _kernels.Pooled(sources, weights.astype(vectors.dtype), vectors)
@@ -108,11 +127,11 @@ def as_pooled(parts: Sequence[Bags]) -> _kernels.Pooled:
 
 def shares_vectors(parts: Sequence[object]) -> bool:
     """Whether bags are long and wide enough to be worth keeping as bags."""
-    bags = [part for part in parts if isinstance(part, Bags)]
+    bags = [part for part in parts if isinstance(part, Bags | Ragged)]
     lists = [part for part in parts if isinstance(part, Add)]
     if not bags or len(bags) + len(lists) < len(parts):
         return False
-    row_size = math.prod(bags[0].vectors.shape[bags[0].ids.ndim - 1 :])
+    row_size = math.prod(bags[0].vectors.shape[max(bags[0].ids.ndim - 1, 1) :])
     entries = sum(part.ids.size for part in (*bags, *lists))
     vectors = sum(part.vectors.size for part in bags)
     vectors += sum(part.values.size for part in lists)

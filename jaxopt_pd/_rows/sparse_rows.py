@@ -18,7 +18,7 @@ from jaxopt_pd._kernels import Repeats
 from jaxopt_pd._rows import entries, guard, listing
 from jaxopt_pd._rows.entries import Part
 from jaxopt_pd._rows.merged import Merged
-from jaxopt_pd._rows.parts import Add, Bags
+from jaxopt_pd._rows.parts import Add, Bags, Ragged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Shortcuts:
     Attributes:
         parts: The entries, which add up to the rows.
         repeats: Those of the ids, if they have been found.
+        applied: A table, and what it is once the rows have been added to it.
         token: No row is written before it is known.
         is_written: If given and False, there is no row to write.
         seed: As in `Listing`.
@@ -39,6 +40,7 @@ class Shortcuts:
 
     parts: tuple[Part, ...]
     repeats: Repeats | None = None
+    applied: tuple[jax.Array, jax.Array] | None = None
     token: ArrayLike = np.False_
     is_written: jax.Array | None = None
     seed: ArrayLike = np.uint32(0)  # noqa: RUF009
@@ -170,6 +172,9 @@ class SparseRows(guard.Refusing):
             )
         if isinstance(other, SparseRows):
             return _joined(self, other)
+        applied = self._shortcuts and self._shortcuts.applied
+        if applied and other is applied[0]:
+            return applied[1]
         table = jnp.asarray(other)
         if not jnp.issubdtype(table.dtype, jnp.inexact):
             table = table.astype(self.dtype)
@@ -237,7 +242,7 @@ def with_parts(
 
     The leaves keep their length, unless one is given.
     """
-    changes = {"parts": tuple(parts), "repeats": None} | changes
+    changes = {"parts": tuple(parts), "repeats": None, "applied": None} | changes
     shortcuts = dataclasses.replace(shortcuts_of(rows), **changes)
     return _build(shortcuts, rows.num_rows, length or len(rows.values))
 
@@ -267,6 +272,28 @@ def merge(rows: SparseRows) -> Merged:
     """The sum for each row, in whichever order and form is quickest."""
     shortcuts = shortcuts_of(rows)
     return entries.merge(shortcuts.parts, rows.shape, shortcuts.repeats)
+
+
+def terms_of(rows: SparseRows) -> entries.Terms:
+    shortcuts = shortcuts_of(rows)
+    return entries.Terms.of(shortcuts.parts, shortcuts.repeats)
+
+
+def without(
+    rows: SparseRows, is_dropped: Callable[[jax.Array], jax.Array], **changes: Any
+) -> SparseRows:
+    """Turns all entries of some ids into padding."""
+
+    def unlisted(part: Part) -> Part:
+        ids = jnp.where(is_dropped(part.ids), -1, part.ids)
+        if isinstance(part, Merged):
+            return dataclasses.replace(part, ids=ids)
+        return part._replace(ids=ids)
+
+    before = shortcuts_of(rows)
+    parts = list(map(unlisted, before.parts))
+    repeats = before.repeats and before.repeats.without(entries.flat_ids(parts) < 0)
+    return with_parts(rows, parts, repeats=repeats, **changes)
 
 
 def with_repeats(
@@ -346,7 +373,7 @@ def _scaled(
         return operation(_arrays.widen(x), factor)
 
     def scaled(part: Part) -> Part:
-        if isinstance(part, Bags):
+        if isinstance(part, Bags | Ragged):
             return part._replace(vectors=scale(part.vectors))
         if isinstance(part, Merged):
             return part.scaled(scale)

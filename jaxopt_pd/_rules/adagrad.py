@@ -14,7 +14,6 @@ from jaxopt_pd._rules.bounds import Bounds
 from jaxopt_pd._rules.rule import (
     Decay,
     Outcome,
-    Scale,
     build_rule,
     per_element,
     per_row,
@@ -43,7 +42,7 @@ def paddle_adagrad(
     def step(g: jax.Array, _: object, lr: jax.Array, g2sum: jax.Array) -> Outcome:
         initial = jnp.asarray(initial_g2sum, g.dtype)
         factor = -lr * jnp.sqrt(initial) * lax.rsqrt(initial + g2sum)
-        return Scale(factor), g2sum + (reduce(g * g) if reduce else g * g)
+        return factor * g, g2sum + (reduce(g * g) if reduce else g * g)
 
     zeros = {"g2sum": per_row if reduce else per_element}
     return build_rule(
@@ -56,7 +55,6 @@ def paddle_adagrad(
         bounds=bounds,
         divides=True,
         keep_nan=keep_nan,
-        only_scales=reduce is row_mean,
     )
 
 
@@ -153,7 +151,7 @@ def rowwise_adagrad_v2(
 
     def step(g: jax.Array, _: object, lr: jax.Array, g2sum: jax.Array) -> Outcome:
         g2sum = g2sum + row_mean(g * g)
-        return Scale(-lr / (jnp.sqrt(g2sum) + jnp.asarray(eps, g.dtype))), g2sum
+        return -lr / (jnp.sqrt(g2sum) + jnp.asarray(eps, g.dtype)) * g, g2sum
 
     return build_rule(
         "rowwise_adagrad_v2",
@@ -164,5 +162,4 @@ def rowwise_adagrad_v2(
         weight_decay=weight_decay,
         bounds=bounds,
         divides=True,
-        only_scales=True,
     )

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks, _xla
 from jaxopt_pd._optim import matching
 from jaxopt_pd._optim.block import Infos, leaves_of
-from jaxopt_pd._optim.row_step import Change, RowStep, Scale
+from jaxopt_pd._optim.row_step import Change, RowStep
 from jaxopt_pd._rows import stages
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.parts import Move
@@ -26,7 +26,7 @@ class SetTo(NamedTuple):
     weights: jax.Array
 
 
-Outcome = tuple[jax.Array | Scale | SetTo, *tuple[jax.Array, ...]]
+Outcome = tuple[jax.Array | SetTo, *tuple[jax.Array, ...]]
 Decay = optax.ScalarOrSchedule | None
 
 
@@ -54,14 +54,13 @@ def build_rule(
     divides: bool = False,
     reads_weights: bool = False,
     keep_nan: bool = False,
-    only_scales: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds an optimizer.
 
     Args:
         name: For error messages.
         step: `(g, w, lr, *state) -> (change, *new state)`. The change is what to add
-            to `w`, a `Scale` of `g`, or `SetTo`. All are at least float32, and state
+            to `w`, or `SetTo`. All are at least float32, and state
             with one number per row broadcasts against `g`.
         state_type: A named tuple of `count` and the fields of `initial`.
         initial: For each field, a function from a leaf of weights to its first value,
@@ -72,8 +71,6 @@ def build_rule(
         divides: Whether the gradient is first divided by `grad_divisor`.
         reads_weights: Whether `step` uses `w`, which is otherwise allowed to be None.
         keep_nan: Whether a row takes a step that is not finite, despite bounds.
-        only_scales: Whether `step` returns a `Scale`, and reads nothing of `g` but
-            `row_mean(g * g)`. Then the update of a bag stays one row.
     """
     schedule = _checks.rate(learning_rate)
     weight_decay = 0.0 if weight_decay is None else weight_decay
@@ -118,9 +115,6 @@ def build_rule(
         lr, decay = (jnp.asarray(x, g.dtype) for x in settings)
         change, *new = step(divided, w, lr, *state)
         new = [x.reshape(was.shape) for x, was in zip(new, old, strict=True)]
-        if isinstance(change, Scale) and is_plain:
-            return change if divisor is None else Scale(change.factor / divisor), new
-        change = change.factor * divided if isinstance(change, Scale) else change
         if is_plain and not isinstance(change, SetTo):
             return change, new
         assert w is not None
@@ -136,7 +130,7 @@ def build_rule(
         move = bounded(Move(w, target), bounds, dtype)
         return (move, new) if keep_nan else without_bad_rows(divided, move, old, new)
 
-    step_leaf = RowStep(formula, only_scales=only_scales and is_plain)
+    step_leaf = RowStep(formula)
 
     def update(
         updates: optax.Updates,

@@ -6,7 +6,7 @@ import jax
 import optax
 
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import Decay, Outcome, Scale, build_rule
+from jaxopt_pd._rules.rule import Decay, Outcome, build_rule
 
 
 class SgdState(NamedTuple):
@@ -49,7 +49,7 @@ def sparse_sgd(
     """
 
     def step(g: jax.Array, _: object, lr: jax.Array) -> Outcome:
-        return (Scale(-lr),)
+        return (-lr * g,)
 
     return build_rule(
         "sparse_sgd",
@@ -60,5 +60,4 @@ def sparse_sgd(
         weight_decay=weight_decay,
         bounds=bounds,
         divides=use_divisor,
-        only_scales=True,
     )

@@ -17,6 +17,7 @@ from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adagrad import paddle_adagrad
 from jaxopt_pd._rules.rule import row_mean
+from jaxopt_pd.privacy import _noise
 from jaxopt_pd.privacy._counter import Counter, PrivateState
 
 
@@ -133,7 +134,7 @@ def dpsgd(
                 for x in (schedule(state.count), clip, batch_size, sigma)
             )
             key = _random.derive(state.key, _random.Stream.NOISE, state.count, index)
-            noise = deviation * _random.normal(key, lr)
+            noise = deviation * _noise.normal(key, lr)
             return -lr * (g / jnp.maximum(1, optax.tree.norm(g) / limit) + noise / size)
 
         leaves, tree = jax.tree.flatten(updates, is_leaf=is_guarded)

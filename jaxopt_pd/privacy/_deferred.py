@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
 from jaxopt_pd._optim import resetting
 from jaxopt_pd._rows.guard import Advising
-from jaxopt_pd.privacy import _keys, _row_noise
+from jaxopt_pd.privacy import _keys, _noise
 
 # One float32 normal takes few enough values that a row noised by a single draw could be
 # told from one noised by several, which would show that it was never read.
@@ -142,10 +142,16 @@ def _owed(table: DeferredTable, paid: jax.Array, noise: jax.Array) -> jax.Array:
 def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
     """Rows with the noise that they are owed. Within a step, an id has one value."""
     table = jax.tree.map(lambda x: _arrays.on_mesh_of(unpaid, x), table)
-    rows = _kernels.take(unpaid, ids)
-    noise = _row_noise.of_rows(_key(table, _random.Stream.READ), rows, ids)
-    owed = _owed(table, _kernels.take(table.paid, ids), noise)
-    return rows + _xla.compute_once(owed, rows)
+    return _noised(
+        table, ids, _kernels.take(unpaid, ids), _kernels.take(table.paid, ids)
+    )
+
+
+def _noised(
+    table: DeferredTable, ids: jax.Array, rows: jax.Array, paid: jax.Array
+) -> jax.Array:
+    noise = _noise.normal(_key(table, _random.Stream.READ), rows, ids)
+    return rows + _xla.compute_once(_owed(table, paid, noise), rows)
 
 
 class NoisedRows(NamedTuple):
@@ -156,13 +162,33 @@ class NoisedRows(NamedTuple):
 
     @classmethod
     def of(cls, table: DeferredTable, ids: jax.Array) -> "NoisedRows":
+        stored, paid = (_kernels.take(x, ids) for x in (table.unpaid, table.paid))
+        return cls._of_stored(table, ids, stored, paid)
+
+    @classmethod
+    def of_distinct(cls, table: DeferredTable, ids: jax.Array) -> "NoisedRows":
+        """It draws nothing for padding, of which merged bags have much."""
+        listed, _, noised = _kernels.update_rows(
+            lambda ids, _, rows, __: ([None, None], cls._of_stored(table, ids, *rows)),
+            ids,
+            None,
+            [table.unpaid, table.paid],
+            num_rows=len(table.unpaid),
+            repeats=_kernels.Repeats.of_distinct(ids),
+        )
+        return noised._replace(ids=jnp.where(listed < 0, -1, noised.ids))
+
+    @classmethod
+    def _of_stored(
+        cls, table: DeferredTable, ids: jax.Array, stored: jax.Array, paid: jax.Array
+    ) -> "NoisedRows":
         """Noise is due once there is so much that rounding will not lose it."""
-        stored = _kernels.take(table.unpaid, ids)
         largest = abs(stored).max(tuple(range(ids.ndim, stored.ndim)), initial=0)
         least = _LEAST_PAYMENT * jnp.finfo(stored.dtype).eps * largest
-        is_due = _debt(table, _kernels.take(table.paid, ids)) >= least**2
-        rows = read(table, table.unpaid, ids).reshape(ids.size, *table.unpaid.shape[1:])
-        return cls(jnp.where(is_due, ids, -1).ravel(), rows)
+        rows = _noised(table, ids, stored, paid).reshape(
+            ids.size, *table.unpaid.shape[1:]
+        )
+        return cls(jnp.where(_debt(table, paid) >= least**2, ids, -1).ravel(), rows)
 
 
 def check_noise_is_kept(
@@ -310,7 +336,7 @@ def _pay(table: DeferredTable) -> DeferredTable:
         return jax.vmap(_pay)(table)
 
     def draw(index: ArrayLike) -> jax.Array:
-        return _random.normal(_key(table, _random.Stream.RELEASE, index), table.unpaid)
+        return _noise.normal(_key(table, _random.Stream.RELEASE, index), table.unpaid)
 
     noise = jax.lax.fori_loop(1, _RELEASE_DRAWS, lambda i, x: x + draw(i), draw(0))
     noise /= _RELEASE_DRAWS**0.5

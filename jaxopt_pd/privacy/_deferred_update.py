@@ -10,6 +10,7 @@ from jaxopt_pd import _arrays, _kernels
 from jaxopt_pd._rows import compensated
 from jaxopt_pd._rows.guard import Guarded
 from jaxopt_pd._rows.merged import Merged
+from jaxopt_pd._rows.parts import Add
 from jaxopt_pd.privacy._deferred import DeferredTable, NoisedRows
 
 
@@ -22,16 +23,13 @@ class DeferredUpdate(
 ):
     """An update that sets some rows, whatever they held, and then adds to some."""
 
-    sets: Merged
+    sets: Add
     adds: Merged | None = None
     is_live: ArrayLike = 1  # An update that optax has zeroed must set nothing.
 
     def __radd__(self, table: jax.Array) -> jax.Array:
-        def put(table: jax.Array, chunk: Merged, _: None) -> tuple[jax.Array, None]:
-            ids = jnp.where(self.is_live, chunk.ids, -1)
-            return _kernels.put(table, ids, chunk.rows()), None
-
-        table, _ = self.sets.in_chunks(put, jnp.asarray(table))
+        ids = jnp.where(self.is_live, self.sets.ids, -1)
+        table = _kernels.put_many(jnp.asarray(table), ids, self.sets.values)
         return table if self.adds is None else self.adds.add_to(table, self.adds.ids)
 
 
@@ -51,21 +49,14 @@ def of(
         is_current: Whether to store them.
         deviation: Of the noise that this step leaves every weight owed.
     """
-    count = None
     if noised is None:
-        count, table = step.count, jax.tree.map(jnp.asarray, table)
-        _, noised = step.in_chunks(
-            lambda _, rows, __: (None, NoisedRows.of(table, rows.ids)), None
-        )
-        noised = noised._replace(ids=jnp.where(step.ids < 0, -1, noised.ids))
+        noised = NoisedRows.of_distinct(jax.tree.map(jnp.asarray, table), step.ids)
     ids = jnp.where(is_current, noised.ids, -1)
-    paid = _kernels.Pooled(
-        jnp.zeros_like(ids), jnp.ones_like(ids, jnp.float32), table.variance[None]
-    )
+    paid = jnp.broadcast_to(table.variance, (len(ids), 2))
     high, low = table.variance
     variance = jnp.stack(compensated.add(high, low, deviation**2))
     return table._replace(
-        unpaid=DeferredUpdate(Merged(ids, noised.rows, count, len(ids)), step),
-        paid=DeferredUpdate(Merged(ids, paid, count, len(ids))),
-        variance=DeferredUpdate(Merged(_arrays.positions(2), variance, None, 2)),
+        unpaid=DeferredUpdate(Add(ids, noised.rows), step),
+        paid=DeferredUpdate(Add(ids, paid)),
+        variance=DeferredUpdate(Add(_arrays.positions(2), variance)),
     )

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_pd import _arrays, _checks, _random
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
-from jaxopt_pd.privacy import _clipping, _conditions
+from jaxopt_pd.privacy import _clipping, _conditions, _noise
 from jaxopt_pd.privacy._clipped_sum import ClippedSum
 from jaxopt_pd.privacy._counter import Counter
 from jaxopt_pd.privacy._deferred import is_deferred
@@ -157,8 +157,11 @@ class Step:
                 "params hold a deferred table, which only lazy_dpsgd can train. Call"
                 " privacy.release for plain arrays."
             )
-        noise = _random.normal(self.key(_random.Stream.NOISE, index, param), param)
-        noise *= self.mechanism.deviation(noise.dtype)
+        key = self.key(_random.Stream.NOISE, index, param)
+        deviation = self.mechanism.deviation(
+            jnp.promote_types(jnp.result_type(param), "f4")
+        )
+        noise = _noise.normal(key, param, scale=deviation)
         return self.mechanism.mean(noise + self.total.sums[index])
 
     def private_gradients(self) -> optax.Updates:

@@ -176,7 +176,7 @@ def _parts(
     as_read: bool,
 ) -> tuple[Add | Bags, ...]:
     """One example's rows. `as_read` adds, with zeros, rows that were only read."""
-    parts = as_parts(taps, table)
+    parts = [x if isinstance(x, Bags) else x.entries() for x in as_parts(taps, table)]
     for i, part in enumerate(parts):
         ids = part.ids
         if as_read and taps:

@@ -14,7 +14,7 @@ import pytest
 from jax import P
 
 import jaxopt_pd as jpd
-from jaxopt_pd._kernels.compiled import calls
+from jaxopt_pd._kernels.compiled import derived
 from tests.helpers import apply, assert_close, compile_for_a_cpu, temp_bytes
 from tests.kernels.headers import change_the_header
 
@@ -104,19 +104,21 @@ def test_float64_is_not_narrowed():
 @pytest.mark.parametrize(
     "rest", [jpd.renorm_rows(1.0), jpd.sparse(optax.clip_by_global_norm(0.1))]
 )
-def test_what_a_loop_leaves_blank_reaches_no_result(rest, monkeypatch):
+def test_what_a_kernel_leaves_blank_reaches_no_result(rest, monkeypatch):
     rule = lambda rate: optax.apply_if_finite(optax.chain(jpd.sparse_adam(), rest), 1)
     function = lambda table, ids: step(table, ids, rule=rule)
-    expected, call = in_plain_jax(function, TABLE, IDS), calls._call
+    expected, update = in_plain_jax(function, TABLE, IDS), derived.update
 
-    def with_nan(name, *arguments, **options):  # Fresh memory is nearly always zeros.
-        results = call(name, *arguments, **options)
-        return [x + jnp.nan for x in results] if name == "blank" else results
+    def with_nan(
+        *arguments, written, **options
+    ):  # Fresh memory is nearly always zeros.
+        results = update(*arguments, written=written, **options)
+        for i in range(len(written), len(results) - options["lists_ids"]):
+            results[i] = jnp.where(results[-1][:, None] < 0, jnp.nan, results[i])
+        return results
 
-    monkeypatch.setattr(calls, "_call", with_nan)
-    lowered = jax.jit(function).lower(TABLE, IDS)
-    assert "@jaxopt_pd_blank" in lowered.as_text()
-    assert_close(lowered.compile()(TABLE, IDS), expected, 1e-4)
+    monkeypatch.setattr(derived, "update", with_nan)
+    assert_close(jax.jit(function)(TABLE, IDS), expected, 1e-4)
 
 
 def test_a_table_that_stays_in_the_cache_is_left_to_xla():
@@ -210,13 +212,15 @@ def test_a_second_process_compiles_only_what_is_damaged(tmp_path):
             JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0,
         )
         assert has_run and "UserWarning" not in said
-        return {x: x.stat().st_mtime_ns for x in tmp_path.glob("numba/*/*.nbc")}
+        return {x: x.stat().st_mtime_ns for x in tmp_path.glob("numba/*/*[co]")}
 
     first = run()
-    (code,) = (file for file in first if "pool" in file.name)
-    code.write_bytes(code.read_bytes()[:4096] + bytes(4096) + code.read_bytes()[8192:])
-    damaged, second = code.read_bytes(), run()
-    assert code.read_bytes() != damaged
-    assert [file for file in second if second[file] != first[file]] == [code]
+    code = {file for file in first if "pool" in file.name or file.suffix == ".o"}
+    for file in code:
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-512] + bytes(range(256)) + whole[-256:])
+    damaged, second = [file.read_bytes() for file in code], run()
+    assert len(code) == 2 and not any(file.read_bytes() in damaged for file in code)
+    assert {file for file in second if second[file] != first[file]} == code
     assert run() == second
     assert list(tmp_path.glob("jax/*lambda*"))

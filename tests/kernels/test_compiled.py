@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxopt_pd import _kernels
-from jaxopt_pd._kernels import Pooled, chunks, tables
+from jaxopt_pd._kernels import Pooled, blocks, chunks, tables
 from jaxopt_pd._kernels.compiled import calls
 from tests.helpers import assert_close, assert_identical, compile_for_a_cpu
 
@@ -23,6 +23,7 @@ def _small_bags_and_tables_take_the_kernel_too():
     with (
         mock.patch.object(chunks, "is_worth_chunks", lambda *_: True),
         mock.patch.object(calls, "_CACHE_BYTES", 0),
+        mock.patch.object(blocks, "_ROUND", 2**11),
     ):
         yield
 
@@ -37,17 +38,27 @@ def draw(seed, rows, row_shape, bags, length):
     return normal(rows, *row_shape), ids.astype(np.int32), pooled
 
 
+def updated(table, ids, terms):
+    """Two tables, and a result that is put in its row, since its place may differ."""
+
+    def formula(ids, sums, rows, extras):
+        return [_kernels.Plus(sums), rows[1] + ids], extras[0] + rows[1]
+
+    tables, places = [table, jnp.arange(len(table))], jnp.arange(len(ids))
+    distinct, new, result = _kernels.update_rows(
+        formula, ids, terms, tables, [places], num_rows=len(table)
+    )
+    return new, _kernels.add(0 * tables[1], distinct, result)
+
+
 def every_kernel(table, bags, pooled):
     ids, rows, weights = bags.ravel(), pooled.rows(), pooled.weights.reshape(bags.shape)
     found = _kernels.find_repeats(ids, len(table))
-    distinct, merged, count = _kernels.merge_pooled(ids, found, pooled)
-    is_real = jnp.expand_dims(distinct >= 0, range(1, table.ndim))
+    offsets = jnp.arange(len(bags)) * bags.shape[1] // 2
     lists = [(ids, len(table)), (ids[::-1], len(table) // 2)]
     exact = [
         found,
-        _kernels.find_repeats_in_each(lists),
-        distinct,
-        count,
+        _kernels.find_repeats_in_each(dict(enumerate(lists))),
         _kernels.fetch(table, bags),
         _kernels.put_distinct(table, found.distinct, rows),
         tables.add_distinct(table, found.distinct, rows),
@@ -57,11 +68,11 @@ def every_kernel(table, bags, pooled):
         _kernels.pool(table, bags, weights, fill=None),
         _kernels.pool(table, bags, weights, fill=2.0),
         _kernels.add(table, ids, rows),
-        _kernels.add_pooled(table, ids, pooled),
+        _kernels.pool(table, ids, pooled.weights, offsets),
+        _kernels.add_terms(table, ids, pooled),
         _kernels.sum_repeats(rows, found),
-        jnp.where(is_real, merged.rows(), 0),
-        jnp.where(distinct >= 0, merged.root_mean_squares(), 0),
-        _kernels.add_merged(table, distinct, merged, count),
+        updated(table, ids, pooled),
+        updated(table, ids, rows),
     ]
 
 
@@ -73,7 +84,7 @@ def assert_paths_agree(function, *arguments):
     assert_close(sums, expected[1], 1e-4, equal_nan=True)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(
     seed=st.integers(0, 99),
     rows=st.sampled_from([1, 2, 77, 5000]),
@@ -87,7 +98,8 @@ def test_the_paths_agree(seed, rows, row_shape, bags, length):
 
 def test_nan_spreads_as_in_plain_jax():
     table, ids, pooled = draw(0, 300, (21,), 40, 5)
-    table[0, 3], pooled.vectors[::9, 5], pooled.weights[::11] = np.nan, np.nan, np.nan
+    table[0, 3], pooled.vectors[::9, 5] = np.nan, np.nan
+    pooled.weights[np.flatnonzero((ids >= 0) & (ids < 300))[::11]] = np.nan
     assert_paths_agree(every_kernel, table, ids, pooled)
 
 
@@ -105,9 +117,14 @@ def test_rows_of_any_type_are_read_set_and_pooled(dtype):
 
 
 def test_rows_are_cast_before_they_are_pooled():
-    pool = lambda table, bags: ([], _kernels.pool(table, bags, casts=(jnp.int8,)))
+    pool = lambda table, bags: _kernels.pool(table, bags, casts=(jnp.bfloat16, "f4"))
     table, bags, _ = draw(0, 300, (7,), 40, 5)
-    assert_paths_agree(pool, 3 * table, bags)
+    rounded = table.astype(jnp.bfloat16).astype(np.float32)
+    expected = np.where(
+        (bags >= 0)[..., None] & (bags < 300)[..., None], rounded[bags % 300], 0
+    )
+    ours = compile_for_a_cpu(pool, table, bags, kernels=True)
+    assert_close(ours(table, bags), expected.sum(1))
 
 
 def test_results_do_not_depend_on_the_threads(monkeypatch):

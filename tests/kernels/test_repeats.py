@@ -35,10 +35,12 @@ def test_election_settles_regular_ids(stride):
 def test_lists_searched_together_keep_their_own_tables(seed):
     lists = [
         (draw_ids(seed + i, 100, 60), num_rows)
-        for i, num_rows in enumerate((9, 50, 70))
+        for i, num_rows in enumerate((9, 50, 70, 200))
     ]
     for (ids, num_rows), found in zip(
-        lists, repeats.find_repeats_in_each(lists), strict=True
+        lists,
+        repeats.find_repeats_in_each(dict(enumerate(lists))).values(),
+        strict=True,
     ):
         first = [list(ids).index(i) if 0 <= i < num_rows else -1 for i in ids]
         assert found.first.tolist() == first

@@ -59,6 +59,14 @@ POOLS = {
         lambda x, i: x.sum(1),
     ),
 }
+
+
+def by_offsets(table, ids, **options):
+    offsets = np.arange(0, ids.size, ids.shape[1])
+    return jpd.lookup(table, ids.ravel(), combiner="sum", offsets=offsets, **options)
+
+
+POOLS["offsets"] = by_offsets, ROWS_OF, lambda x, i: x.sum(1)
 OWN = {
     "sum": (lambda t, i: t[i], lambda x, i: x.sum(1)),
     "mean": (lambda t, i: t[i], lambda x, i: x.mean(-2)),
@@ -100,6 +108,8 @@ def test_ids_and_values_are_those_of_a_row_for_each_id(name):
 SUM = POOLS["lookup"][0]
 NESTED = {
     "scan": in_a_scan(POOLS["sum"][0]),
+    "offsets in a scan": in_a_scan(by_offsets),
+    "offsets in a cond": lambda t, i: lax.cond(i[0, 0] > 0, by_offsets, SUM, t, i),
     "remat": jax.checkpoint(weighted),
     "cond": lambda t, i: lax.cond(i[0, 0] > 0, SUM, POOLS["mean"][0], t, i),
     "beside single ids": lambda t, i: SUM(t, i) * t[i[:, 0]] + t[i[:, :9]].sum(1),
@@ -116,12 +126,30 @@ def test_bags_among_other_reads(name):
     assert_close(step(TABLE), TABLE + jax.jit(jax.grad(loss))(TABLE, IDS), 2e-4)
 
 
+LEARNED = [
+    lambda t, w: jpd.lookup(t, IDS, combiner="sum", weights=w),
+    lambda t, w: by_offsets(t, IDS, weights=w.ravel()),
+]
+
+
+@pytest.mark.parametrize("ours", LEARNED)
+def test_learned_weights_see_the_rows_from_before_the_update(ours):
+    def step(params, grad=jpd.grad):
+        tx, grads = jpd.sparse_sgd(0.5), grad(lambda p: jnp.sin(ours(*p)).sum())(params)
+        return apply(tx, grads, tx.init(params), params)[0]
+
+    params = jnp.copy(TABLE), jnp.array(WEIGHTS)
+    expected = step(params, jax.grad)
+    assert_close(jax.jit(step, donate_argnums=0)(params), expected, 1e-4)
+    assert temp_bytes(step, (LARGE, WEIGHTS), donate=0) < 3 * 10**6
+
+
+@pytest.mark.parametrize("ours", LEARNED)
 @pytest.mark.parametrize("grad", [jax.grad, jpd.grad])
-def test_weights_may_be_learned(grad):
+def test_weights_may_be_learned(grad, ours):
     def loss(params, pool):
         return jnp.sin(pool(*params)).sum()
 
-    ours = lambda t, w: jpd.lookup(t, IDS, combiner="sum", weights=w)
     theirs = lambda t, w: jnp.einsum("bld,bl->bd", jpd.lookup(t, IDS), w)
     grads = jax.jit(grad(loss), static_argnums=1)((TABLE, WEIGHTS), ours)
     assert_close(dense(grads), jax.grad(loss)((TABLE, WEIGHTS), theirs), 1e-4)
@@ -213,7 +241,7 @@ def test_gradients_and_updates_pass_through_jit_and_cond():
 MESH = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
 
 
-@pytest.mark.parametrize("pool", [weighted, NESTED["beside single ids"]])
+@pytest.mark.parametrize("pool", [weighted, by_offsets, NESTED["beside single ids"]])
 def test_devices_exchange_bags(pool):
     grad, tx = jpd.grad(loss_of(pool)), RULES["rowwise"]
 
@@ -271,8 +299,9 @@ def prepared(factory, table):
 
 
 @pytest.mark.parametrize("factory", [jpd.dpsgd, jpd.lazy_dpsgd])
-@pytest.mark.parametrize("bags", [1, 4])
-@pytest.mark.parametrize("pool", [weighted, NESTED["beside single ids"]])
+@pytest.mark.parametrize(
+    ("bags", "pool"), [(1, weighted), (4, NESTED["beside single ids"]), (4, by_offsets)]
+)
 def test_examples_are_clipped_as_bags(factory, bags, pool):
     ids = IDS.reshape(-1, bags, LENGTH)
     each = np.float64(jax.vmap(jax.grad(loss_of(pool)), (None, 0))(TABLE, ids))
@@ -321,13 +350,48 @@ LARGE, MANY = (
 EVERY_ROW = MANY.size * 128 * 4
 
 
-@pytest.mark.parametrize("name", ["lookup", "weights", "sum", "mean", "masked"])
-def test_a_row_for_each_id_is_never_formed(name):
-    pool, tx = POOLS[name][0], jpd.rowwise_adagrad_v2()
-    step = lambda t, s, i: apply(tx, jpd.grad(loss_of(pool))(t, i), s, t)
-    assert (
-        temp_bytes(step, LARGE, jax.eval_shape(tx.init, LARGE), MANY) < 32e6 < EVERY_ROW
+FUSED = {
+    "adam": jpd.sparse_adam(weight_decay=0.1, bounds=(-1.0, 1.0)),
+    "ftrl": jpd.ftrl(0.1),
+    "row_rule": jpd.row_rule(0.1, lambda g, w, lr, mu: (mu - lr * g, mu + g), jnp.sin),
+}
+FORMED = [(x, "adam") for x in ("lookup", "offsets", "masked")]
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize(
+    ("pool", "rule"), [*FORMED, ("weights", "ftrl"), ("mean", "row_rule")]
+)
+def test_a_row_for_each_id_is_never_formed(pool, rule, kernels, monkeypatch):
+    monkeypatch.setenv("JAXOPT_PD_KERNELS", str(int(kernels)))
+    tx, loss = FUSED[rule], loss_of(POOLS[pool][0])
+    step = lambda t, s, i: apply(tx, jpd.grad(loss)(t, i), s, t)
+    needed = temp_bytes(step, LARGE, jax.eval_shape(tx.init, LARGE), MANY)
+    assert needed < EVERY_ROW / (8 if kernels else 4)
+
+
+def test_nor_by_the_show_click_table():
+    tx = jpd.ctr_optimizer(KEY, scale_by_show=True)
+    table = jax.eval_shape(lambda: jpd.FeatureTable.zeros(*LARGE.shape))
+
+    def step(table, state, ids):
+        grads = jpd.grad(lambda t: sum(loss_of(SUM)(x, ids) for x in t))(table)
+        return apply(tx, grads, state, table, impressions=jpd.Impressions(ids, 0))
+
+    assert temp_bytes(step, table, jax.eval_shape(tx.init, table), MANY) < EVERY_ROW / 2
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_table_is_not_copied_in_a_while_loop(is_frozen):
+    tx = optax.chain(
+        RULES["adam"], optax.set_to_zero() if is_frozen else optax.identity()
     )
+
+    def turn(carry):
+        return apply(tx, jpd.grad(loss_of(SUM))(carry[0], IDS), carry[1], carry[0])
+
+    run = lambda *carry: lax.while_loop(lambda x: x[1][0].count < 9, turn, carry)
+    assert temp_bytes(run, LARGE, jax.eval_shape(tx.init, LARGE)) < 3 * 10**6
 
 
 def test_nor_by_a_lookup_alone_by_pmean_or_by_the_clip():

@@ -12,6 +12,7 @@ from jax.interpreters import mlir
 
 from jaxopt_pd import _borrowed, _checks
 from jaxopt_pd._kernels.compiled import interface
+from jaxopt_pd._kernels.compiled.formulas import Loop
 
 Result = TypeVar("Result")
 
@@ -69,3 +70,10 @@ def number_of(name: str) -> int | None:
             f" of {error!r}. Run pip install -U numba, or set JAXOPT_PD_KERNELS=0."
         )
         return None
+
+
+def number_of_loop(kernel: str, loop: Loop) -> int:
+    """Compiles a loop for `kernel` to call."""
+    if number_of(kernel) is None:
+        raise Unavailable
+    return importlib.import_module(f"{__package__}.loading").register_loop(loop)

@@ -11,7 +11,8 @@ from jaxopt_pd._kernels.compiled import machine
 from jaxopt_pd._kernels.compiled.interface import CONSTANTS, INT32S, SIZES, WORDS
 from jaxopt_pd._kernels.compiled.machine import inlined, int32s, words
 
-# The name of an array with the address of `help_with`, and then that of each kernel.
+# The name of an array with the address of `help_with`, and then that of each kernel and
+# of each loop.
 TABLE = "jaxopt_pd_kernels"
 _table = machine.symbol(TABLE)
 
@@ -87,6 +88,11 @@ def setting(frame: int, index: int) -> int:
 
 
 @inlined
+def function_at(number: int) -> int:
+    return words(_table())[number]
+
+
+@inlined
 def share(length: int, piece: int, pieces: int) -> tuple[int, int]:
     return length * piece // pieces, length * (piece + 1) // pieces
 
@@ -136,7 +142,7 @@ def help_with(job: int) -> int:
 
 @inlined
 def _run(frame: int) -> bool:
-    kernel, pieces = words(_table())[setting(frame, -3)], setting(frame, -2)
+    kernel, pieces = function_at(setting(frame, -3)), setting(frame, -2)
     answer, threads = _arguments(), 1
     if pieces > 1 and _ask_the_pool(frame, _NUM_THREADS, answer, 0):
         threads = min(words(answer)[0], pieces, _MOST_THREADS)
@@ -148,7 +154,7 @@ def _run(frame: int) -> bool:
     fields[_KERNEL], fields[_FRAME] = kernel, frame
     fields[_PIECES], fields[_HOLDERS] = pieces, threads
     for _ in range(threads - 1):
-        if not _ask_the_pool(frame, _SCHEDULE, words(_table())[0], job):
+        if not _ask_the_pool(frame, _SCHEDULE, function_at(0), job):
             _let_go(job)
     _work(job)
     while machine.atomic_load(job + 8 * _DONE) < pieces:

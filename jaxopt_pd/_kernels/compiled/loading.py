@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import inspect
+import itertools
 import pathlib
 import threading
 from collections.abc import Callable, Iterable
@@ -14,22 +15,25 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
-from jaxopt_pd._kernels.compiled import frames, groups, rows
+from jaxopt_pd._kernels.compiled import frames, groups, linking, loops, rows
+from jaxopt_pd._kernels.compiled.choice import Unavailable
+from jaxopt_pd._kernels.compiled.formulas import Loop
 
 KERNELS = {
     kernel.__name__: kernel
     for kernel in (
-        rows.blank,
         rows.read,
         rows.write,
-        rows.pool,
-        rows.mean_squares,
         groups.search,
         groups.sum_repeats,
-        groups.plan_merge,
+        groups.update,
+        groups.pool,
+        groups.each,
     )
 }
 _LOCK = threading.Lock()
+_MOST_LOOPS = 2**16
+_NUMBERS = itertools.count(1 + len(KERNELS))
 
 
 def _digest(files: Iterable[pathlib.Path]) -> str:
@@ -66,7 +70,7 @@ def _compiled(function: Callable[..., int]) -> CFunc:
 
 @functools.cache
 def _table() -> ctypes.Array[ctypes.c_int64]:
-    table = (ctypes.c_int64 * (1 + len(KERNELS)))()
+    table = (ctypes.c_int64 * (1 + len(KERNELS) + _MOST_LOOPS))()
     # A step may still be running while Python shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
     llvmlite.binding.add_symbol(frames.TABLE, ctypes.addressof(table))
@@ -88,3 +92,18 @@ def register(name: str) -> int:
     """The number by which a call names this kernel."""
     with _LOCK:
         return _register(name)
+
+
+@functools.cache
+def _register_code(code: str) -> int:
+    if (number := next(_NUMBERS)) >= len(_table()):
+        raise Unavailable
+    _table()[number] = linking.address_of(code, loops.NAME)
+    return number
+
+
+def register_loop(loop: Loop) -> int:
+    """The number by which a kernel finds this loop."""
+    code = loops.code_of(loop)
+    with _LOCK:
+        return _register_code(code)

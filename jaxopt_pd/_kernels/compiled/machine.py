@@ -227,32 +227,3 @@ def add_scaled(to: int, source: int, weight: float, size: int) -> None:
             _add_16(to + at, source + at, weight)
         for at in range(size & -16, size, 4):
             _add_4(to + at, source + at, weight)
-
-
-def _squarer(lanes: int) -> Callable[[int, int], float]:
-    def emit(builder: ir.IRBuilder, source: ir.Value, count: ir.Value) -> ir.Value:
-        kind = ir.VectorType(_F32, lanes)
-        total = cgutils.alloca_once(builder, kind)
-        builder.store(kind(None), total)
-        with cgutils.for_range(builder, count) as loop:
-            at = builder.gep(_at(builder, source, kind), [loop.index])
-            x = builder.load(at, align=4)
-            builder.store(builder.fadd(builder.load(total), builder.fmul(x, x)), total)
-        sums, half = builder.load(total), lanes // 2
-        while half:
-            later = [(i + half) % lanes for i in range(lanes)]
-            order = ir.VectorType(_I32, lanes)(later)
-            sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, order))
-            half //= 2
-        return builder.extract_element(sums, _I32(0))
-
-    return _instruction(types.float32, _WORD, _WORD)(emit)
-
-
-_squares_of_16, _squares_of_1 = map(_squarer, (16, 1))
-
-
-@inlined
-def sum_of_squares(source: int, size: int) -> float:
-    rest = _squares_of_1(source + (size & -64), (size & 63) >> 2)
-    return _squares_of_16(source, size >> 6) + rest

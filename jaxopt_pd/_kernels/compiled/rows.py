@@ -13,7 +13,7 @@ from jaxopt_pd._kernels.compiled.frames import (
     setting,
     share,
 )
-from jaxopt_pd._kernels.compiled.machine import choose, float32, floats, inlined, int32s
+from jaxopt_pd._kernels.compiled.machine import float32, floats, inlined, int32s
 
 # In entries: how early a row is asked for, and how many are picked out at a time.
 _AHEAD, _QUEUE = 32, 2048
@@ -88,45 +88,4 @@ def write(frame: int, piece: int, pieces: int) -> int:
                 )
             else:
                 machine.add_scaled(to, rows.start + i * size, float32(1), size)
-    return 1
-
-
-@inlined
-def _row_or(filler: int, table: Buffer, row: int, size: int, clips: bool) -> int:
-    is_real = clips | (row >= 0) & (row < table.length)
-    return choose(is_real, _nearest(table, row, size), filler)
-
-
-def pool(frame: int, piece: int, pieces: int) -> int:
-    table, bags, sums = operand(frame, 0), operand(frame, 1), result(frame, 0)
-    ids, size, length = int32s(bags.start), 4 * table.row_size, bags.row_size
-    filler, clips = operand(frame, 2).start, setting(frame, 0) != 0
-    is_weighted = num_operands(frame) > 3
-    weights = floats(operand(frame, 3).start if is_weighted else 0)
-    start, stop = share(bags.length, piece, pieces)
-    last = stop * length - 1
-    for bag in range(start, stop):
-        to = sums.start + bag * size
-        machine.fill(to, size, 0)
-        for i in range(bag * length, (bag + 1) * length):
-            later = ids[min(i + _AHEAD, last)]
-            machine.prefetch(_row_or(filler, table, later, size, clips), size)
-            row = _row_or(filler, table, ids[i], size, clips)
-            machine.add_scaled(to, row, weights[i] if is_weighted else float32(1), size)
-    return 1
-
-
-def mean_squares(frame: int, piece: int, pieces: int) -> int:
-    vectors, means = operand(frame, 0), floats(result(frame, 0).start)
-    count, size = int32s(operand(frame, 1).start)[0], 4 * vectors.row_size
-    for i in range(*share(vectors.length, piece, pieces)):
-        means[i] = 0
-        if i < count:
-            total = machine.sum_of_squares(vectors.start + i * size, size)
-            means[i] = total / float32(vectors.row_size)
-    return 1
-
-
-def blank(frame: int, piece: int, pieces: int) -> int:
-    """Leaves its results as they are."""
     return 1

@@ -62,14 +62,12 @@ def varying_axes(*types: jax.core.AbstractValue) -> frozenset[Hashable]:
     return frozenset().union(*(t.manual_axis_type.varying for t in arrays))
 
 
-def is_an_input(x: Any) -> bool:
-    """Whether `x` is an argument, as it came, of the function that is being staged."""
-    return type(x).__name__ == "DynamicJaxprTracer" and x.parent is None
-
-
 def may_be_computed(x: Any) -> bool:
-    """As an argument of an inner `jit` or `checkpoint` may, since XLA inlines those."""
-    if not is_an_input(x):
+    """Whether `x` is anything but an argument of the function that is being staged.
+
+    That of an inner `jit` or `checkpoint` does not count, since XLA inlines those.
+    """
+    if type(x).__name__ != "DynamicJaxprTracer" or x.parent is not None:
         return True
     trace = x._trace
     is_call = trace.frame.debug_info.traced_for.startswith(("jit", "checkpoint"))

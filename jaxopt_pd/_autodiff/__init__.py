@@ -1,1 +1,1 @@
-"""Sparse gradients of unchanged models: all reading of jaxprs, and taps."""
+"""Sparse gradients of unchanged models: all reading of jaxprs, and perturbations."""

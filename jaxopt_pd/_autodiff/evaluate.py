@@ -1,4 +1,4 @@
-"""Evaluating a traced function again, with a tap on the chosen uses."""
+"""Evaluating a traced function again, with a perturbation on the chosen uses."""
 
 import dataclasses
 import functools
@@ -15,17 +15,17 @@ from jaxopt_pd import _arrays, _borrowed, _checks, _kernels
 from jaxopt_pd._autodiff import jaxprs
 from jaxopt_pd._autodiff.calls import Call
 from jaxopt_pd._autodiff.jaxprs import Path
-from jaxopt_pd._autodiff.reads import Bag, Folded, Lookup, Product, Record
-from jaxopt_pd._autodiff.survey import Use
+from jaxopt_pd._autodiff.reads import BagLookup, DenseLookup, Lookup, Product, Residuals
+from jaxopt_pd._autodiff.uses import Use
 from jaxopt_pd._autodiff.views import Gathered, View
 
-Value = Any  # An array, a View or a Gathered, as the survey has found.
-Taps = dict[Path, jax.Array]
-Outcome = tuple[list[Value], dict[Path, Record]]
+Value = Any  # An array, a View or a Gathered, as `find_uses` has found.
+Perturbations = dict[Path, jax.Array]
+Evaluated = tuple[list[Value], dict[Path, Residuals]]
 
 # Outside jit, a call that is built anew would be compiled anew at every call. An entry
 # refers weakly to its bodies, so that it goes when JAX forgets them.
-_COMPILED: MutableMapping[jaxprs.Body, dict[Hashable, Callable[..., Outcome]]] = (
+_COMPILED: MutableMapping[jaxprs.Body, dict[Hashable, Callable[..., Evaluated]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -34,17 +34,17 @@ def run(
     body: jaxprs.Body,
     inputs: Sequence[Value],
     uses: Mapping[Path, Use],
-    taps: Taps,
+    perturbations: Perturbations,
     at: Path = (),
-) -> Outcome:
-    """Evaluates `body`. An input that is a `View` needs a tap on each of its reads.
+) -> Evaluated:
+    """Evaluates `body`. Each read of a `View` among the inputs needs a perturbation.
 
     `uses` has each use under its path, and under that of its gather.
     """
     jaxpr, constants = jaxprs.open_body(body)
     env: dict[core.Var, Value] = dict(zip(jaxpr.constvars, constants, strict=True))
     env.update(zip(jaxpr.invars, inputs, strict=True))
-    records: dict[Path, Record] = {}
+    saved: dict[Path, Residuals] = {}
 
     for index, eqn in enumerate(jaxpr.eqns):
         operands, path = jaxprs.values_of(eqn.invars, env), (*at, index)
@@ -54,13 +54,15 @@ def run(
                 _show_to_checkify(eqn, operands)
             if view is None:
                 results = _bind(eqn, operands)
-            elif path in taps:
-                results, records[path] = _read(eqn, operands, uses[path], taps[path])
+            elif path in perturbations:
+                results, saved[path] = _read(
+                    eqn, operands, uses[path], perturbations[path]
+                )
             elif path in uses:
                 results = [Gathered(operands[0], operands[1], path)]
             elif jaxprs.bodies(eqn):
-                results, inner = _call(eqn, operands, uses, taps, path)
-                records |= inner
+                results, inner = _call(eqn, operands, uses, perturbations, path)
+                saved |= inner
             elif isinstance(view, Gathered):
                 results = [view.follow(eqn, operands)]
             elif eqn.primitive.name in _borrowed.RELABELS:
@@ -68,11 +70,13 @@ def run(
             else:
                 followed = view.follow(eqn)
                 results = [followed] if followed else _bind(eqn, operands)
-        if path in taps:  # JAX gathers from an explicit mesh under automatic axes.
-            back = functools.partial(_arrays.on_mesh_of, taps[path])
-            records[path] = jax.tree.map(back, records[path])
+        if (
+            path in perturbations
+        ):  # JAX gathers from an explicit mesh under automatic axes.
+            back = functools.partial(_arrays.on_mesh_of, perturbations[path])
+            saved[path] = jax.tree.map(back, saved[path])
         env.update(zip(eqn.outvars, results, strict=True))
-    return jaxprs.values_of(jaxpr.outvars, env), records
+    return jaxprs.values_of(jaxpr.outvars, env), saved
 
 
 def _bind(eqn: core.JaxprEqn, operands: Sequence[Value]) -> list[Value]:
@@ -91,24 +95,24 @@ def _show_to_checkify(eqn: core.JaxprEqn, operands: Sequence[Value]) -> None:
 
 
 def _read(
-    eqn: core.JaxprEqn, operands: Sequence[Value], use: Use, tap: jax.Array
-) -> tuple[list[Value], Record]:
+    eqn: core.JaxprEqn, operands: Sequence[Value], use: Use, perturbation: jax.Array
+) -> tuple[list[Value], Residuals]:
     if isinstance(use.read, Product):
         other = operands[1 if use.read.is_left_operand else 0]
-        result, record = use.read.apply(_bind(eqn, operands)[0], other, tap)
+        result, residuals = use.read.apply(_bind(eqn, operands)[0], other, perturbation)
     else:
         assert use.read is not None
-        result, record = _look_up(eqn, operands, use.read, tap)
+        result, residuals = _look_up(eqn, operands, use.read, perturbation)
         wanted = jaxprs.type_of(eqn.outvars[0])
         result = result.astype(wanted.dtype)
         if jax.typeof(result).sharding.spec != wanted.sharding.spec:
             result = jax.sharding.reshard(result, wanted.sharding)
-    return [result], {name: _arrays.vary(x, use.axes) for name, x in record.items()}
+    return [result], {name: _arrays.vary(x, use.axes) for name, x in residuals.items()}
 
 
 def _look_up(
-    eqn: core.JaxprEqn, operands: Sequence[Value], read: Lookup, tap: jax.Array
-) -> tuple[jax.Array, Record]:
+    eqn: core.JaxprEqn, operands: Sequence[Value], read: Lookup, perturbation: jax.Array
+) -> tuple[jax.Array, Residuals]:
     (view, *rest), offsets = operands, ()
     if isinstance(view, Gathered):
         view, starts, weights = view.view, view.starts, view.weights()
@@ -120,28 +124,32 @@ def _look_up(
         starts, weights = rest[0], None
     else:
         starts, weights = jnp.asarray(rest or eqn.params["start_indices"]), None
-    if isinstance(read, Folded):
+    if isinstance(read, DenseLookup):
         assert view.copy is not None
         result = jaxprs.bind(eqn, [view.cast(view.copy), *rest])[0]
-        return result, read.record(_checks.ids(starts))
-    tap = _arrays.on_mesh_of(view.array, tap)
-    if isinstance(read, Bag):
-        return read.pool(view, starts, weights, tap, *offsets)
-    return read.apply(view, starts, tap)
+        return result, read.residuals(_checks.ids(starts))
+    perturbation = _arrays.on_mesh_of(view.array, perturbation)
+    if isinstance(read, BagLookup):
+        return read.pool(view, starts, weights, perturbation, *offsets)
+    return read.apply(view, starts, perturbation)
 
 
 def _call(
     eqn: core.JaxprEqn,
     operands: list[Value],
     uses: Mapping[Path, Use],
-    taps: Taps,
+    perturbations: Perturbations,
     path: Path,
-) -> Outcome:
-    """Evaluates a call, loop or branch, with taps as inputs and records as outputs."""
+) -> Evaluated:
+    """Evaluates a call, loop or branch. Perturbations go in, residuals come out."""
     bodies = jaxprs.bodies(eqn)
     if jaxprs.is_inlined(eqn) and _checks.is_tracing():
-        return run(bodies[0], operands, uses, taps, (*path, 0))
-    taps = {p: tap for p, tap in taps.items() if p[: len(path)] == path}
+        return run(bodies[0], operands, uses, perturbations, (*path, 0))
+    perturbations = {
+        p: perturbation
+        for p, perturbation in perturbations.items()
+        if p[: len(path)] == path
+    }
     inside = tuple(
         (p, use._replace(listed_ids=None))
         for p, use in uses.items()
@@ -151,7 +159,7 @@ def _call(
     known = _COMPILED.setdefault(bodies[0], {})
     if key not in known:
         known[key] = jax.jit(functools.partial(_rebuild, *key))
-    return known[key](operands, taps)
+    return known[key](operands, perturbations)
 
 
 def _rebuild(
@@ -160,34 +168,42 @@ def _rebuild(
     inside: Sequence[tuple[Path, Use]],
     path: Path,
     operands: list[Value],
-    taps: Taps,
-) -> Outcome:
+    perturbations: Perturbations,
+) -> Evaluated:
     uses = dict(inside)
 
-    def blank(use: Use, tap: jax.Array) -> Record:
+    def blank(use: Use, perturbation: jax.Array) -> Residuals:
         assert use.read is not None
-        record = use.read.blank(tap.shape[: tap.ndim - use.read.tap.ndim])
-        return {name: _arrays.vary(x, use.axes) for name, x in record.items()}
+        residuals = use.read.blank(
+            perturbation.shape[: perturbation.ndim - use.read.perturbation.ndim]
+        )
+        return {name: _arrays.vary(x, use.axes) for name, x in residuals.items()}
 
-    def enter(branch: int, inputs: Sequence[Value], taps: Taps) -> Outcome:
+    def enter(
+        branch: int, inputs: Sequence[Value], perturbations: Perturbations
+    ) -> Evaluated:
         body = bodies[branch]()
         assert body is not None
-        results, records = run(body, inputs, uses, taps, (*path, branch))
-        return results, {p: records.get(p) or blank(uses[p], taps[p]) for p in taps}
+        results, saved = run(body, inputs, uses, perturbations, (*path, branch))
+        return results, {
+            p: saved.get(p) or blank(uses[p], perturbations[p]) for p in perturbations
+        }
 
     is_shared = any(isinstance(x, View) and x.is_shared for x in operands)
     if call.name == "cond" and is_shared and not call.has_effects:
-        return _select_branch(enter, call.branches, operands[0], operands[1:], taps)
-    return call.rebuild(enter, operands, taps)
+        return _select_branch(
+            enter, call.branches, operands[0], operands[1:], perturbations
+        )
+    return call.rebuild(enter, operands, perturbations)
 
 
 def _select_branch(
-    enter: Callable[[int, Sequence[Value], Taps], Outcome],
+    enter: Callable[[int, Sequence[Value], Perturbations], Evaluated],
     branches: int,
     index: jax.Array,
     operands: Sequence[Value],
-    taps: Taps,
-) -> Outcome:
+    perturbations: Perturbations,
+) -> Evaluated:
     """Runs every branch, as `vmap` would, but makes no table for each example."""
 
     def only_for(branch: int, x: Value) -> Value:
@@ -202,7 +218,10 @@ def _select_branch(
         enter(
             branch,
             [only_for(branch, x) for x in operands],
-            {path: only_for(branch, tap) for path, tap in taps.items()},
+            {
+                path: only_for(branch, perturbation)
+                for path, perturbation in perturbations.items()
+            },
         )
         for branch in range(branches)
     ]

@@ -10,10 +10,10 @@ import optax
 
 from jaxopt_pd import _checks
 from jaxopt_pd._autodiff import advice
-from jaxopt_pd._autodiff.microbatches import Batch, Outcome, mean_of_pieces
+from jaxopt_pd._autodiff.microbatches import Arguments, Differentiated, mean_of_pieces
+from jaxopt_pd._autodiff.perturbed import Perturbation, PerturbedLoss
 from jaxopt_pd._autodiff.program import Program
 from jaxopt_pd._autodiff.reads import Lookup
-from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd._rows import entries, sparse_rows, stages
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.parts import Add, Bags, Ragged
@@ -46,7 +46,7 @@ def value_and_grad(
     ) -> tuple[object, optax.Updates]:
         differentiate = functools.partial(_differentiate, fun, has_aux, tables, params)
 
-        def aux_of(batch: Batch) -> object:
+        def aux_of(batch: Arguments) -> object:
             return fun(params, *batch[0], **batch[1])[1]
 
         if microbatches == 1:
@@ -68,11 +68,11 @@ def _differentiate(
     has_aux: bool,
     tables: object,
     params: optax.Params,
-    batch: Batch,
-) -> Outcome:
+    batch: Arguments,
+) -> Differentiated:
     (args, kwargs), (named, tree) = batch, jax.tree.flatten_with_path(params)
     leaves = [leaf for _, leaf in named]
-    loss = TappedLoss(
+    loss = PerturbedLoss(
         lambda leaves: fun(tree.unflatten(leaves), *args, **kwargs), leaves, has_aux
     )
     names = [jax.tree_util.keystr(path) for path, _ in named]
@@ -90,7 +90,7 @@ def _differentiate(
     value, aux, gradients, token = loss.differentiate(is_table)
     keys = [()] * len(leaves)
     for i in chosen:
-        keys[i] = tuple(tap.listed_ids for tap in gradients[i])
+        keys[i] = tuple(perturbation.listed_ids for perturbation in gradients[i])
         found = as_parts(gradients[i], leaves[i])
         gradients[i] = sparse_rows.from_parts(found, len(leaves[i]), token)
     return value, aux, tree.unflatten(sparse_rows.with_repeats(gradients, keys))
@@ -174,9 +174,13 @@ def refuse_wide_integers(arguments: object) -> None:
             _checks.fits_int32("The integer arguments of fun", leaf)
 
 
-def as_parts(taps: list[Tap], table: jax.Array) -> list[Add | Bags | Ragged]:
+def as_parts(
+    perturbations: list[Perturbation], table: jax.Array
+) -> list[Add | Bags | Ragged]:
     _checks.num_rows(len(table), "the number of rows of a table")
     found = [
-        t.read.as_part(t.gradient, t.record) for t in taps if isinstance(t.read, Lookup)
+        t.read.as_part(t.gradient, t.residuals)
+        for t in perturbations
+        if isinstance(t.read, Lookup)
     ]
     return found or [entries.no_rows(table.shape, table.dtype)]

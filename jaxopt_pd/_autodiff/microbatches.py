@@ -17,8 +17,10 @@ from jaxopt_pd._rows import entries, sparse_rows
 from jaxopt_pd._rows.parts import Add, Bags
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
-Batch = tuple[tuple[object, ...], dict[str, object]]  # args and kwargs
-Outcome = tuple[jax.Array, object, optax.Updates]  # the loss, its aux, the gradients
+Arguments = tuple[tuple[object, ...], dict[str, object]]  # args and kwargs
+Differentiated = tuple[
+    jax.Array, object, optax.Updates
+]  # the loss, its aux, the gradients
 
 
 class _Table(NamedTuple):
@@ -39,12 +41,12 @@ class _Piece(NamedTuple):
 
 
 def mean_of_pieces(
-    differentiate: Callable[[Batch], Outcome],
-    aux_of: Callable[[Batch], object],
+    differentiate: Callable[[Arguments], Differentiated],
+    aux_of: Callable[[Arguments], object],
     params: optax.Params,
-    batch: Batch,
+    batch: Arguments,
     count: int,
-) -> Outcome:
+) -> Differentiated:
     """`aux_of` is only traced, on the whole batch, to see which axes follow it."""
     stacks, rebuild, size = _stacks_of(batch, count)
     leaves, tree = jax.tree.flatten(params)
@@ -97,8 +99,8 @@ def _is_array(x: object) -> bool:
 
 
 def _stacks_of(
-    batch: Batch, count: int
-) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Batch], int]:
+    batch: Arguments, count: int
+) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Arguments], int]:
     """Arrays that lead with the pieces, a way to place one, and the batch size."""
     leaves, tree = jax.tree.flatten(batch)
     # A column of pandas, say, is an array too.
@@ -124,7 +126,7 @@ def _stacks_of(
     stacks = {i: jax.random.split(x, count) for i, x in keys.items() if i not in arrays}
     stacks |= {i: _cut(jnp.asarray(x), count) for i, x in arrays.items()}
 
-    def rebuild(pieces: list[jax.Array]) -> Batch:
+    def rebuild(pieces: list[jax.Array]) -> Arguments:
         given = dict(zip(stacks, pieces, strict=True))
         return tree.unflatten(given.get(i, x) for i, x in enumerate(leaves))
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable
 from jax.extend import core
 
 from jaxopt_pd._autodiff import jaxprs, routes
-from jaxopt_pd._autodiff.hoist import hoist_lookups
+from jaxopt_pd._autodiff.pushdown.hoist import hoist_lookups
 from jaxopt_pd._autodiff.reads import Lookup
 from jaxopt_pd._autodiff.routes import Route
-from jaxopt_pd._autodiff.survey import Use, survey
+from jaxopt_pd._autodiff.uses import Use, find_uses
 
 # From this many numbers up, a pass over a leaf is a cost.
 LARGE = 2**18
@@ -24,7 +24,7 @@ class Program:
     ) -> None:
         self.traced, self.as_written = traced, as_written or self
         self.uses: list[list[Use]] = [[] for _ in traced.in_avals]
-        for use in survey(traced):
+        for use in find_uses(traced):
             self.uses[use.leaf].append(use)
 
     @functools.cached_property

@@ -1,7 +1,7 @@
 """The uses of a parameter whose gradient has a small form.
 
-Each is computed with a *tap*: a zero added on the way, whose gradient is the part that
-we want. Each also leaves a *record*, the other half of the gradient.
+Each is computed with a *perturbation*: a zero added on the way, whose gradient is the
+part that we want. Each also leaves *residuals*, the other half of the gradient.
 """
 
 import dataclasses
@@ -19,14 +19,14 @@ from jaxopt_pd._autodiff.views import View
 from jaxopt_pd._rows import parts
 
 _Mode = lax.GatherScatterMode
-Record = dict[str, jax.Array]
+Residuals = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Lookup:
     """A gather in which each slice lies within one row.
 
-    Its record has `ids`, the rows that get the gradient, and `read_ids`, those that
+    Its residuals have `ids`, the rows that get the gradient, and `read_ids`, those that
     were read. They differ where JAX clamps a stray id on the way forward and drops it
     on the way back.
     """
@@ -40,7 +40,7 @@ class Lookup:
     is_constant: bool = False
 
     @property
-    def tap(self) -> jax.ShapeDtypeStruct:
+    def perturbation(self) -> jax.ShapeDtypeStruct:
         shape = self.ids_shape + self.table.shape[1:]
         return jax.ShapeDtypeStruct(shape, self.table.dtype)
 
@@ -58,31 +58,33 @@ class Lookup:
             and jnp.issubdtype(self.table.dtype, jnp.floating)
         )
 
-    def blank(self, loops: tuple[int, ...]) -> Record:
-        """The record of a branch that was not taken."""
+    def blank(self, loops: tuple[int, ...]) -> Residuals:
+        """The residuals of a branch that was not taken."""
         ids = jnp.full(loops + self.ids_shape, -1, jnp.int32)
         return {"ids": ids, "read_ids": ids}
 
     def as_part(
-        self, gradient: jax.Array, record: Mapping[str, jax.Array]
+        self, gradient: jax.Array, residuals: Mapping[str, jax.Array]
     ) -> parts.Add | parts.Bags | parts.Ragged:
-        """The table's gradient, from that of the tap."""
-        ids = record["ids"].ravel()
+        """The table's gradient, from that of the perturbation."""
+        ids = residuals["ids"].ravel()
         return parts.Add(ids, gradient.reshape(len(ids), *self.table.shape[1:]))
 
     def apply(
-        self, view: View, starts: jax.Array, tap: jax.Array
-    ) -> tuple[jax.Array, Record]:
+        self, view: View, starts: jax.Array, perturbation: jax.Array
+    ) -> tuple[jax.Array, Residuals]:
         """The gather's result."""
         starts = _checks.ids(starts)
-        record = self.record(starts)
-        rows = (view.fetch or _kernels.look_up)(view.array, record["read_ids"]) + tap
+        residuals = self.residuals(starts)
+        rows = (view.fetch or _kernels.read)(
+            view.array, residuals["read_ids"]
+        ) + perturbation
         if self.mode == _Mode.FILL_OR_DROP:
             fill = np.asarray(self.fill, rows.dtype)
-            rows = _arrays.where_rows(record["ids"] >= 0, rows, fill)
-        return view.cast(self._cut(rows, starts)), record
+            rows = _arrays.where_rows(residuals["ids"] >= 0, rows, fill)
+        return view.cast(self._cut(rows, starts)), residuals
 
-    def record(self, starts: jax.Array) -> Record:
+    def residuals(self, starts: jax.Array) -> Residuals:
         axes = self.dimensions.start_index_map
         inside = jnp.ones(self.ids_shape, bool)
         for column, axis in enumerate(axes):
@@ -111,19 +113,19 @@ class Lookup:
 
 
 @dataclasses.dataclass(frozen=True)
-class Folded(Lookup):
-    """A lookup that JAX differentiates itself. It leaves a record, and needs no tap."""
+class DenseLookup(Lookup):
+    """A lookup that JAX differentiates itself, so that it needs no perturbation."""
 
     @property
-    def tap(self) -> jax.ShapeDtypeStruct:
+    def perturbation(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((0,), self.table.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class Bag(Lookup):
+class BagLookup(Lookup):
     """A lookup of whole rows, which are then weighted and summed over some axes of ids.
 
-    Its tap is on the sums. Its record also has `weights`, one for each id.
+    Its perturbation is on the sums. Its residuals also have `weights`, one for each id.
     """
 
     summed: range = range(0)
@@ -136,7 +138,7 @@ class Bag(Lookup):
         ids_shape: tuple[int, ...],
         fill: float | None,
         is_weighted: bool,
-    ) -> "Bag":
+    ) -> "BagLookup":
         rank = len(ids_shape)
         offsets = tuple(range(rank, rank + table.ndim - 1))
         dimensions = lax.GatherDimensionNumbers(offsets, (0,), (0,))
@@ -160,7 +162,7 @@ class Bag(Lookup):
         return shape[:start], shape[start:stop], shape[stop:]
 
     @property
-    def tap(self) -> jax.ShapeDtypeStruct:
+    def perturbation(self) -> jax.ShapeDtypeStruct:
         before, _, after = self._axes
         return jax.ShapeDtypeStruct(
             before + after + self.table.shape[1:], self.table.dtype
@@ -170,21 +172,21 @@ class Bag(Lookup):
     def _weight_type(self) -> jnp.dtype:
         return jnp.promote_types(self.table.dtype, jnp.float32)
 
-    def blank(self, loops: tuple[int, ...]) -> Record:
+    def blank(self, loops: tuple[int, ...]) -> Residuals:
         weights = jnp.zeros(loops + self.ids_shape, self._weight_type)
         return super().blank(loops) | {"weights": weights}
 
     def as_part(
-        self, gradient: jax.Array, record: Mapping[str, jax.Array]
+        self, gradient: jax.Array, residuals: Mapping[str, jax.Array]
     ) -> parts.Add | parts.Bags | parts.Ragged:
         before, length, after = map(math.prod, self._axes)
-        before *= math.prod(gradient.shape[: gradient.ndim - self.tap.ndim])
+        before *= math.prod(gradient.shape[: gradient.ndim - self.perturbation.ndim])
         ids, weights = (
-            _arrays.replicated(record[name]).reshape(before, length, after)
+            _arrays.replicated(residuals[name]).reshape(before, length, after)
             for name in ("ids", "weights")
         )
         # Nothing flows back through padding, not even the NaN of an empty bag's mean.
-        is_read = _arrays.replicated(record["read_ids"]).reshape(ids.shape) >= 0
+        is_read = _arrays.replicated(residuals["read_ids"]).reshape(ids.shape) >= 0
         vectors = gradient.reshape(before, after, *self.table.shape[1:])
         vectors = _arrays.where_rows(is_read.any(axis=1), vectors)
         bags = parts.Bags(ids, weights if self.is_weighted else is_read, vectors)
@@ -195,18 +197,18 @@ class Bag(Lookup):
         view: View,
         starts: jax.Array,
         weights: jax.Array | None,
-        tap: jax.Array,
+        perturbation: jax.Array,
         *offsets: jax.Array,
-    ) -> tuple[jax.Array, Record]:
+    ) -> tuple[jax.Array, Residuals]:
         """The sums, in at least float32."""
-        record = self.record(_checks.ids(starts))
+        residuals = self.residuals(_checks.ids(starts))
         fill = self.fill if self.mode == _Mode.FILL_OR_DROP else None
 
         def bags_last(x: jax.Array) -> jax.Array:
             x = jnp.moveaxis(x, self.summed, range(-len(self.summed), 0))
             return lax.collapse(x, x.ndim - len(self.summed))
 
-        ids, factors = jax.tree.map(bags_last, (record["read_ids"], weights))
+        ids, factors = jax.tree.map(bags_last, (residuals["read_ids"], weights))
         if view.fetch is None:
             sums = _kernels.pool(
                 view.array, ids, factors, *offsets, fill=fill, casts=view.casts
@@ -223,35 +225,35 @@ class Bag(Lookup):
             )
             sums = _kernels.pool_from(read, ids, factors, *offsets, by_column=is_long)
         weights = jnp.asarray(1 if weights is None else weights, self._weight_type)
-        record["weights"] = jnp.where(record["read_ids"] >= 0, weights, 0)
-        return sums + view.cast(tap).astype(sums.dtype), record
+        residuals["weights"] = jnp.where(residuals["read_ids"] >= 0, weights, 0)
+        return sums + view.cast(perturbation).astype(sums.dtype), residuals
 
 
 @dataclasses.dataclass(frozen=True)
-class RaggedBag(Bag):
-    """Bags by offsets into flat ids. Its record also has `sources`, the bag of each."""
+class RaggedLookup(BagLookup):
+    """Bags by offsets into flat ids. The residual `sources` has the bag of each."""
 
     num_bags: int = 0
 
     @property
-    def tap(self) -> jax.ShapeDtypeStruct:
+    def perturbation(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
             (self.num_bags, *self.table.shape[1:]), self.table.dtype
         )
 
-    def blank(self, loops: tuple[int, ...]) -> Record:
+    def blank(self, loops: tuple[int, ...]) -> Residuals:
         return super().blank(loops) | {
             "sources": jnp.zeros(loops + self.ids_shape, jnp.int32)
         }
 
     def as_part(
-        self, gradient: jax.Array, record: Mapping[str, jax.Array]
+        self, gradient: jax.Array, residuals: Mapping[str, jax.Array]
     ) -> parts.Add | parts.Ragged:
-        turns = math.prod(gradient.shape[: gradient.ndim - self.tap.ndim])
+        turns = math.prod(gradient.shape[: gradient.ndim - self.perturbation.ndim])
         starts = self.num_bags * _arrays.positions(turns)[:, None]
-        sources = starts + record["sources"].reshape(turns, self.terms)
+        sources = starts + residuals["sources"].reshape(turns, self.terms)
         vectors = gradient.reshape(turns * self.num_bags, *self.table.shape[1:])
-        ids, weights = record["ids"].ravel(), record["weights"].ravel()
+        ids, weights = residuals["ids"].ravel(), residuals["weights"].ravel()
         bags = parts.Ragged(ids, sources.ravel(), weights, vectors)
         return bags if parts.shares_vectors([bags]) else bags.entries()
 
@@ -260,20 +262,22 @@ class RaggedBag(Bag):
         view: View,
         starts: jax.Array,
         weights: jax.Array | None,
-        tap: jax.Array,
+        perturbation: jax.Array,
         *offsets: jax.Array,
-    ) -> tuple[jax.Array, Record]:
-        sums, record = super().pool(view, starts, weights, tap, *offsets)
-        return sums, record | {"sources": _kernels.bag_of_each(offsets[0], self.terms)}
+    ) -> tuple[jax.Array, Residuals]:
+        sums, residuals = super().pool(view, starts, weights, perturbation, *offsets)
+        return sums, residuals | {
+            "sources": _kernels.bag_of_each(offsets[0], self.terms)
+        }
 
 
 @dataclasses.dataclass(frozen=True)
 class Product:
     """A matrix product of a parameter with `other`.
 
-    Its record has `inputs`, of shape (terms, contracted length). The gradient of the
-    tap has shape (terms, free length), and the parameter's gradient is the sum of the
-    outer products of their rows.
+    Its residuals have `inputs`, of shape (terms, contracted length). The gradient of
+    the perturbation has shape (terms, free length), and the parameter's gradient is the
+    sum of the outer products of their rows.
     """
 
     other: jax.ShapeDtypeStruct
@@ -288,18 +292,18 @@ class Product:
         return math.prod(shape[:axis] + shape[axis + 1 :])
 
     @property
-    def tap(self) -> jax.ShapeDtypeStruct:
+    def perturbation(self) -> jax.ShapeDtypeStruct:
         free = self.result.shape[0 if self.is_left_operand else -1]
         return jax.ShapeDtypeStruct((self.terms, free), self.result.dtype)
 
-    def blank(self, loops: tuple[int, ...]) -> Record:
+    def blank(self, loops: tuple[int, ...]) -> Residuals:
         shape = (*loops, self.terms, self.other.shape[self.other_axis])
         return {"inputs": jnp.zeros(shape, self.other.dtype)}
 
     def apply(
-        self, result: jax.Array, other: jax.Array, tap: jax.Array
-    ) -> tuple[jax.Array, Record]:
+        self, result: jax.Array, other: jax.Array, perturbation: jax.Array
+    ) -> tuple[jax.Array, Residuals]:
         inputs = jnp.moveaxis(other, self.other_axis, -1)
-        tap = tap.T if self.is_left_operand else tap
-        record = {"inputs": inputs.reshape(self.terms, inputs.shape[-1])}
-        return result + tap.reshape(result.shape), record
+        perturbation = perturbation.T if self.is_left_operand else perturbation
+        residuals = {"inputs": inputs.reshape(self.terms, inputs.shape[-1])}
+        return result + perturbation.reshape(result.shape), residuals

@@ -1,6 +1,6 @@
 """Values whose computation waits, so that only what is needed of it is done.
 
-The survey and the evaluation follow a leaf by these same rules.
+`find_uses` and the evaluation follow a leaf by these same rules.
 """
 
 import dataclasses

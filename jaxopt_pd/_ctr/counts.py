@@ -89,7 +89,7 @@ class Batch(NamedTuple):
         pushed = jnp.stack([seen.shows, seen.clicks], axis=-1).reshape(-1, 2)
         if slots is not None:
             slots = _kernels.max_by(slots.ravel(), first, len(first))
-        tags = Tags.unpack(_kernels.take(ledger.tags, ids))
+        tags = Tags.unpack(_kernels.gather(ledger.tags, ids))
         return cls(ids, _kernels.sum_repeats(pushed, repeats), slots, tags)
 
 
@@ -102,7 +102,7 @@ def add_batch(
 ) -> tuple[Ledger, Admitted]:
     """`token` comes after every other read of the ledger."""
     ids = _xla.depend_on(token, batch.ids)
-    old = _kernels.take(ledger.counts, ids)
+    old = _kernels.gather(ledger.counts, ids)
     sums = compensated.add(old[:, :2], old[:, 2:], batch.counts)
     counts = jnp.concatenate(sums, axis=-1)
 

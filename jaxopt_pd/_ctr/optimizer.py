@@ -350,7 +350,7 @@ def _shows(batch: counts.Batch, table: FeatureTable) -> SparseRows:
 
 def _drop_unearned(grads: FeatureTable, ledger: counts.Ledger) -> FeatureTable:
     def has_none(ids: jax.Array) -> jax.Array:
-        return counts.Tags.unpack(_kernels.fetch(ledger.tags, ids)).has_embedding == 0
+        return counts.Tags.unpack(_kernels.read(ledger.tags, ids)).has_embedding == 0
 
     gradient = grads.embedding
     if isinstance(gradient, SparseRows):

@@ -57,7 +57,7 @@ def _held(bucket: jax.Array, packed: jax.Array) -> list[jax.Array]:
 
 
 def _look(buckets: jax.Array, at: jax.Array, packed: jax.Array) -> jax.Array:
-    bucket = _kernels.take(buckets, at)
+    bucket = _kernels.gather(buckets, at)
     first, *others = _held(bucket, packed)
     rows = sum(others, first).astype(jnp.int32) - 1
     return jnp.where((rows < 0) & (bucket[:, _PASSED] != 0), FURTHER, rows)
@@ -121,7 +121,7 @@ def insert(buckets: jax.Array, packed: jax.Array, rows: jax.Array) -> jax.Array:
     def turn(walk: _Walk) -> _Walk:
         buckets, at = walk
         rivals = ((at[None] == at[:, None]) & is_earlier).sum(1, dtype=jnp.int32)
-        bucket, free, slots = _kernels.take(buckets, at), 0, jnp.zeros_like(at)
+        bucket, free, slots = _kernels.gather(buckets, at), 0, jnp.zeros_like(at)
         for i in range(_SLOTS):  # Each id leaves a free slot for every earlier rival.
             free += (bucket[:, _ROW + i] == 0).astype(jnp.int32)
             slots += (free <= rivals).astype(jnp.int32)
@@ -140,7 +140,7 @@ def delete(buckets: jax.Array, packed: jax.Array, is_chosen: jax.Array) -> jax.A
 
     def turn(walk: _Walk) -> _Walk:
         buckets, at = walk
-        bucket = _kernels.take(buckets, at)
+        bucket = _kernels.gather(buckets, at)
         held = jnp.stack(_held(bucket, packed), -1) != 0
         passing = jnp.where(held.any(-1) | (bucket[:, _PASSED] == 0), -1, at)
         slots = held.argmax(-1).astype(jnp.int32)

@@ -45,14 +45,14 @@ def _counters(sketch: jax.Array, packed: jax.Array) -> jax.Array:
 
 
 def estimate(sketch: jax.Array, packed: jax.Array) -> jax.Array:
-    return _kernels.take(sketch, _counters(sketch, packed)).min(0).astype(jnp.int32)
+    return _kernels.gather(sketch, _counters(sketch, packed)).min(0).astype(jnp.int32)
 
 
 def add(sketch: jax.Array, packed: jax.Array, changes: jax.Array) -> jax.Array:
     """Raises or lowers the counts of a few ids. Counters stop at their limits."""
     for at in _counters(sketch, packed):
         totals = jnp.where(at[None] == at[:, None], changes[None], 0)
-        new = _kernels.take(sketch, at).astype(jnp.int32)
+        new = _kernels.gather(sketch, at).astype(jnp.int32)
         new += totals.sum(1, dtype=jnp.int32)
         sketch = _kernels.put(sketch, at, new.clip(0, np.iinfo(sketch.dtype).max))
     return sketch

@@ -242,7 +242,7 @@ def _settle(
     """`rows`, with those that are open searched for in full."""
 
     def settle(rows: jax.Array, places: jax.Array) -> jax.Array:
-        found = _search_chunk(table, _kernels.take(flat, places), places >= 0)
+        found = _search_chunk(table, _kernels.gather(flat, places), places >= 0)
         return _kernels.put(rows, places, found)
 
     return _for_chosen(is_open, settle, rows)
@@ -289,10 +289,10 @@ def _admit(
     is_new = is_due & (first == position)
     rank = vocab.size + _kernels.running_count(is_new) - 1
     # The free rows are in rising order, so the last row, if it is free, ends them.
-    new = _kernels.take(vocab.free_rows, rank)
+    new = _kernels.gather(vocab.free_rows, rank)
     is_new &= (rank < len(vocab.ids)) & (new != len(vocab.ids) - 1)
     new = jnp.where(is_new, new, -1)
-    rows = jnp.maximum(rows, _kernels.take(new, first))
+    rows = jnp.maximum(rows, _kernels.gather(new, first))
 
     if sketch.is_needed(vocab.sketch):
         # An id that gets a row takes its counts out, and so will have to earn it again.
@@ -316,7 +316,7 @@ def _assign_flat(vocab: Vocabulary, flat: jax.Array) -> tuple[jax.Array, Vocabul
         carry: tuple[jax.Array, Vocabulary], places: jax.Array
     ) -> tuple[jax.Array, Vocabulary]:
         packed = _arrays.where_rows(
-            places >= 0, _kernels.take(flat, places), packing.PADDING
+            places >= 0, _kernels.gather(flat, places), packing.PADDING
         )
         found, vocab = _admit(carry[1], packed, places)
         return _kernels.put(carry[0], places, found), vocab
@@ -362,10 +362,10 @@ def _remove(vocab: Vocabulary, rows: jax.Array) -> Vocabulary:
     is_gone = _arrays.replicated(rows) & packing.is_real(vocab.ids)
 
     def delete(table: jax.Array, rows: jax.Array) -> jax.Array:
-        return buckets.delete(table, _kernels.take(vocab.ids, rows), rows >= 0)
+        return buckets.delete(table, _kernels.gather(vocab.ids, rows), rows >= 0)
 
     def forget(counters: jax.Array, rows: jax.Array) -> jax.Array:
-        packed = _kernels.take(vocab.ids, rows)
+        packed = _kernels.gather(vocab.ids, rows)
         changes = jnp.where(rows >= 0, -sketch.estimate(counters, packed), 0)
         return sketch.add(counters, packed, changes)
 
@@ -405,7 +405,7 @@ def _after_shrink(
 @functools.partial(jax.jit, static_argnames="num_rows")
 def _grow(vocab: Vocabulary, num_rows: int) -> Vocabulary:
     def insert(table: jax.Array, rows: jax.Array) -> jax.Array:
-        return buckets.insert(table, _kernels.take(vocab.ids, rows), rows)
+        return buckets.insert(table, _kernels.gather(vocab.ids, rows), rows)
 
     added = 0, num_rows - len(vocab.ids)
     ids = jnp.pad(vocab.ids, (added, (0, 0)), constant_values=packing.PADDING)

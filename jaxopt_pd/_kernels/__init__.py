@@ -1,21 +1,21 @@
 """The few operations that touch a table or group ids. All others are built on them."""
 
+from jaxopt_pd._kernels.bag_gradients import Pooled, add_terms
 from jaxopt_pd._kernels.blocks import Formula, Plus, Updated, Write
 from jaxopt_pd._kernels.chunks import is_worth_chunks
 from jaxopt_pd._kernels.compiled.derived import each as compiled_for_each_row
-from jaxopt_pd._kernels.operation import (
-    Operation,
-    RowFunction,
-    row_function_of,
-    stand_in_for,
-)
-from jaxopt_pd._kernels.pooled import Pooled, add_terms
-from jaxopt_pd._kernels.pooling import (
+from jaxopt_pd._kernels.embedding_bag import (
     bag_of_each,
     pool,
     pool_at_once,
     pool_from,
     pool_p,
+)
+from jaxopt_pd._kernels.operation import (
+    Operation,
+    RowFunction,
+    row_function_of,
+    stand_in_for,
 )
 from jaxopt_pd._kernels.repeats import (
     Repeats,
@@ -30,12 +30,11 @@ from jaxopt_pd._kernels.sums import max_by, sum_by, sum_repeats
 from jaxopt_pd._kernels.tables import (
     add,
     add_distinct,
-    fetch,
-    look_up,
+    gather,
     put,
     put_distinct,
     put_many,
-    take,
+    read,
 )
 
 __all__ = [
@@ -53,12 +52,11 @@ __all__ = [
     "bag_of_each",
     "compact",
     "compiled_for_each_row",
-    "fetch",
     "find_repeats",
     "find_repeats_in_each",
+    "gather",
     "if_aligned",
     "is_worth_chunks",
-    "look_up",
     "max_by",
     "pool",
     "pool_at_once",
@@ -67,11 +65,11 @@ __all__ = [
     "put",
     "put_distinct",
     "put_many",
+    "read",
     "row_function_of",
     "running_count",
     "stand_in_for",
     "sum_by",
     "sum_repeats",
-    "take",
     "update_rows",
 ]

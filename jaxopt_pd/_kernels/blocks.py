@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_pd import _arrays, _xla
-from jaxopt_pd._kernels import chunks, pooled, repeats, sums, tables
-from jaxopt_pd._kernels.pooled import Pooled
+from jaxopt_pd._kernels import bag_gradients, chunks, repeats, sums, tables
+from jaxopt_pd._kernels.bag_gradients import Pooled
 from jaxopt_pd._kernels.repeats import Repeats
 
 # In numbers: the sums of one round, unless there would then be too many rounds.
@@ -76,7 +76,7 @@ def _on_block(
     totals: jax.Array | None,
     extras: list[jax.Array],
 ) -> Updated:
-    rows = [tables.fetch(table, ids) for table in given.tables]
+    rows = [tables.read(table, ids) for table in given.tables]
     writes, results = formula(ids, totals, rows, extras)
     ordered = _xla.depend_on(given.token, ids)
     new = [
@@ -93,10 +93,10 @@ def _on_whole_tables(formula: Formula, given: Operands, num_rows: int) -> Update
         jnp.where(places < len(given.ids), _arrays.positions(num_rows), -1),
         None,
     )
-    extras = [tables.take(x, places) for x in given.per_entry]
+    extras = [tables.gather(x, places) for x in given.per_entry]
     if given.terms is not None and given.vectors is not None:
         zeros = jnp.zeros((num_rows, *given.vectors.shape[1:]), given.vectors.dtype)
-        totals = pooled.add_terms(zeros, given.ids, given.terms)
+        totals = bag_gradients.add_terms(zeros, given.ids, given.terms)
     writes, results = formula(ids, totals, given.tables, extras)
     touched = _xla.depend_on(given.token, ids) >= 0
     new = [
@@ -140,12 +140,16 @@ def in_rounds(formula: Formula, given: Operands, num_rows: int) -> Updated:
     found = given.repeats or repeats.find_repeats(given.ids, num_rows)
     is_first, room = found.distinct >= 0, -(-length // size) * size
     places, count = repeats.compact(is_first, room)
-    slots = tables.take(repeats.running_count(is_first) - 1, found.first, fill=-1)
-    distinct = tables.take(given.ids, places, fill=-1)
+    slots = tables.gather(repeats.running_count(is_first) - 1, found.first, fill=-1)
+    distinct = tables.gather(given.ids, places, fill=-1)
 
     def sums_from(start: jax.Array) -> jax.Array | None:
         terms = given.terms
-        return None if terms is None else pooled.sum_some(terms, slots - start, size)
+        return (
+            None
+            if terms is None
+            else bag_gradients.sum_some(terms, slots - start, size)
+        )
 
     @jax.jit
     def on_chunk(start: jax.Array, new: list[Any], totals: jax.Array | None) -> Updated:
@@ -157,7 +161,7 @@ def in_rounds(formula: Formula, given: Operands, num_rows: int) -> Updated:
         current = [
             t if x is None else x for t, x in zip(given.tables, new, strict=True)
         ]
-        extras = [tables.take(x, at) for x in given.per_entry]
+        extras = [tables.gather(x, at) for x in given.per_entry]
         return _on_block(formula, given._replace(tables=current), ids, totals, extras)
 
     def on_round(carry: _Carry) -> _Carry:

@@ -34,14 +34,14 @@ def first_of_each_row(ids: jax.Array, num_rows: int) -> jax.Array:
 
 
 def _first_in_slot(slots: jax.Array, num_slots: int) -> jax.Array:
-    return tables.take(first_of_each_row(slots, num_slots), slots)
+    return tables.gather(first_of_each_row(slots, num_slots), slots)
 
 
 def _slot_bits(length: int) -> int:
     return (_SLOTS_PER_ID * length - 1).bit_length()
 
 
-def by_election(ids: jax.Array) -> jax.Array:
+def by_hashing(ids: jax.Array) -> jax.Array:
     """Ids hash to slots, the first in a slot wins, and losers try another hash.
 
     Every round settles at least one id, and as a rule all but a few percent.
@@ -53,7 +53,7 @@ def by_election(ids: jax.Array) -> jax.Array:
         slots = (ids.astype(jnp.uint32) * multiplier >> 32 - bits).astype(jnp.int32)
         slots = jnp.where(first < 0, slots, -1)
         winner = _first_in_slot(slots, 1 << bits)
-        won = (first < 0) & (tables.take(ids, winner) == ids)
+        won = (first < 0) & (tables.gather(ids, winner) == ids)
         return jnp.where(won, winner, first), multiplier * jnp.uint32(0x2C1B3C6D)
 
     start = jnp.where(ids < 0, ids.size, -1).astype(jnp.int32), jnp.uint32(0x9E3779B1)
@@ -95,7 +95,7 @@ class Repeats(NamedTuple):
 
 def _search_on_a_cpu(ids: jax.Array, *, num_slots: int | None = None) -> Repeats:
     """There XLA sorts slowly."""
-    first = by_election(ids) if num_slots is None else _first_in_slot(ids, num_slots)
+    first = by_hashing(ids) if num_slots is None else _first_in_slot(ids, num_slots)
     return Repeats.of(ids, first)
 
 

@@ -19,11 +19,11 @@ from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _xla
 from jaxopt_pd._kernels import blocks, primitive
+from jaxopt_pd._kernels.bag_gradients import Pooled
 from jaxopt_pd._kernels.blocks import Formula, Operands, Plus, Updated
 from jaxopt_pd._kernels.compiled import choice, derived
 from jaxopt_pd._kernels.compiled.derived import Input
 from jaxopt_pd._kernels.compiled.formulas import Role
-from jaxopt_pd._kernels.pooled import Pooled
 from jaxopt_pd._kernels.repeats import Repeats
 from jaxopt_pd._types import TreeDef
 
@@ -52,8 +52,11 @@ def update_rows(
         repeats: Those of the ids, if they have been found.
         token: No row is written before it is known.
     """
-    listed = jax.tree.map(_arrays.replicated, (ids, terms, list(per_entry), repeats))
-    given = Operands(*listed, [*map(jnp.asarray, tables)], jnp.asarray(token))
+    ids, terms, extras, repeats = jax.tree.map(
+        _arrays.replicated, (ids, terms, list(per_entry), repeats)
+    )
+    tables = [jnp.asarray(table) for table in tables]
+    given = Operands(ids, terms, extras, repeats, tables, jnp.asarray(token))
     # Outside jit, a formula that is made anew at each step would be compiled anew.
     if not _checks.is_tracing() or not ids.size:
         return blocks.at_once(formula, given, num_rows)
@@ -159,15 +162,14 @@ def _by_kernel(*arrays: jax.Array, update: _Update) -> list[jax.Array]:
             writes[i] = blocks.new_rows(rows[i], writes[i])
         return jax.tree.leaves((writes, results))
 
-    is_pooled, lists_ids = (
-        isinstance(given.terms, Pooled),
-        update.wanted[0] or not in_place,
-    )
+    terms, lists_ids = given.terms, update.wanted[0] or not in_place
+    sources, weights = terms[:2] if isinstance(terms, Pooled) else (None, None)
     outputs = derived.update(
         on_row,
         inputs,
         given.ids,
-        *(given.terms[:2] if is_pooled else (None, None)),
+        sources,
+        weights,
         given.token,
         num_rows=update.num_rows,
         written=[given.tables[i] for i in written],

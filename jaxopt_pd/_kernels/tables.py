@@ -16,14 +16,14 @@ from jaxopt_pd._kernels.compiled import calls
 from jaxopt_pd._kernels.operation import Operation
 
 
-def take(table: ArrayLike, ids: jax.Array, *, fill: float | None = None) -> jax.Array:
+def gather(table: ArrayLike, ids: jax.Array, *, fill: float | None = None) -> jax.Array:
     """Rows `ids`. Padding reads as `fill`, or without one as the nearest row."""
     # Under vmap, types do not show that a batch is split, so any explicit mesh counts.
     meshes = (jax.typeof(x).sharding.mesh for x in (table, ids))
     mesh, sharding = next((x for x in meshes if x.explicit_axes), None), None
     if mesh is not None:
         if not jnp.ndim(ids):  # JAX would slice, and ignore the sharding.
-            return take(table, jnp.expand_dims(ids, 0), fill=fill)[0]
+            return gather(table, jnp.expand_dims(ids, 0), fill=fill)[0]
         sharding = jax.NamedSharding(mesh, jax.typeof(ids).sharding.spec)
     at = jnp.asarray(table).at[ids]
     return at.get(
@@ -87,22 +87,22 @@ def _add_by_kernel(
     return calls.write(table, ids, rows, method="add", is_distinct=False)
 
 
-_fetch = Operation(take, compiled=calls.read)
+_read = Operation(gather, compiled=calls.read)
 _write_distinct = Operation(_scatter, _scatter_without_atomics, _write_by_kernel)
-_put = Operation(_scatter, compiled=functools.partial(calls.write, is_distinct=False))
+_put = Operation[..., jax.Array](
+    _scatter, compiled=functools.partial(calls.write, is_distinct=False)
+)
 _add = Operation(_add_in_turn, _add_totals, _add_by_kernel)
 
 
-def fetch(table: ArrayLike, ids: jax.Array) -> jax.Array:
-    """`take`, for a table that may be large, and that the step writes."""
-    table = jnp.asarray(table)
+def read(table: ArrayLike, ids: jax.Array) -> jax.Array:
+    """`gather`, for a table that may be large."""
     # For a kernel, XLA would compute all of a table of which it computes a few rows.
-    return _fetch(table, ids) if _borrowed.is_an_input(table) else take(table, ids)
-
-
-def look_up(table: ArrayLike, ids: jax.Array) -> jax.Array:
-    """`fetch`, for a table that a model reads, and a caller may have computed."""
-    return take(table, ids) if _borrowed.may_be_computed(table) else fetch(table, ids)
+    return (
+        gather(table, ids)
+        if _borrowed.may_be_computed(table)
+        else _read(jnp.asarray(table), ids)
+    )
 
 
 def put(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:

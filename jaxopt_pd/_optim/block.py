@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class Block(NamedTuple):
     def gather(self, table: jax.Array) -> jax.Array:
         """The block's rows of `table`. Those that are not touched hold anything."""
         ids = self._ids_in(table)
-        return jnp.asarray(table) if ids is None else _kernels.fetch(table, ids)
+        return jnp.asarray(table) if ids is None else _kernels.read(table, ids)
 
     def scatter(
         self, table: jax.Array, rows: jax.Array, may_repeat: bool = False
@@ -99,8 +99,9 @@ class Leaf:
     def block(self) -> Block:
         if isinstance(self.gradient, Merged):
             return Block.of(self.gradient)
-        is_given = self.touched is not None
-        return Block(self.touched if is_given else _arrays.any_in_row(self.gradient))
+        if self.touched is None:
+            return Block(_arrays.any_in_row(self.gradient))
+        return Block(self.touched)
 
     def divisor_of_block(self) -> jax.Array | None:
         divisor, block = self.divisor, self.block
@@ -144,11 +145,11 @@ class Leaf:
         if isinstance(self.source, SparseRows):
             assert isinstance(self.gradient, Merged)
             merged = self.gradient.with_values(step).astype(self.source.dtype)
-            changes = {} if seed is None else {"seed": seed}
+            changes: dict[str, Any] = {} if seed is None else {"seed": seed}
             return sparse_rows.with_parts(self.source, [merged], **changes)
         # An array keeps the gradient's dtype, or p + u would change that of p.
         is_float = jnp.issubdtype(self.source.dtype, jnp.inexact)
-        dtype = (self.source if is_float else self.gradient).dtype
+        dtype = self.source.dtype if is_float else jnp.dtype(jnp.float32)
         if seed is not None and self.param is not None:
             step = _rounded(step, self.param, seed, dtype)
         if self.is_inner and isinstance(step, Move) and step.low is not None:

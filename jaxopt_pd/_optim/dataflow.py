@@ -106,10 +106,10 @@ def _label(eqn: core.JaxprEqn, operands: list[Labels]) -> Labels:
 
 def _of_rows(eqn: core.JaxprEqn, labels: Labels) -> list[str]:
     name, aval = eqn.primitive.name, eqn.invars[0].aval if eqn.invars else None
-    shape = aval.shape if isinstance(aval, jax.core.ShapedArray) else ()
+    shape = aval.shape if isinstance(aval, jax.core.ShapedArray) else []
     if name in ("svd", "qr", "geqrf"):
         return [MIXES_ROWS] if PROBED_ROWS in shape else []
-    axes = ()
+    axes: Sequence[int] = []
     if name == "dot_general":
         (axes, _), _ = eqn.params["dimension_numbers"]
     elif name in ("reduce_sum", "reduce_max"):

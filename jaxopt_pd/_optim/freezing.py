@@ -168,11 +168,11 @@ def _without(
 
     before, changes = sparse_rows.shortcuts_of(gradient), dict[str, Any]()
     if shown is not None:
-        frozen = jnp.where(_kernels.take(mask, shown), shown, -1)
+        frozen = jnp.where(_kernels.gather(mask, shown), shown, -1)
         if before.frozen_ids is not None:
             frozen = jnp.maximum(frozen, _arrays.resize(before.frozen_ids, len(shown)))
         changes["frozen_ids"] = frozen
         changes["length"] = max(len(shown), len(gradient.values))
     return sparse_rows.without(
-        gradient, functools.partial(_kernels.take, mask), **changes
+        gradient, functools.partial(_kernels.gather, mask), **changes
     )

@@ -56,7 +56,7 @@ class Probe:
             refusals.check_alike(self.trace(whole), self.trace([None] * len(whole)))
 
         stored = [Labels(() if flag else {dataflow.STORED}) for flag in is_tower]
-        labels = Inputs(
+        labels = (  # as Inputs
             [Labels({dataflow.GRADIENT, stage}) for stage in before],
             [Labels() if i is None else stored[i] for i in self.followed],
             params and [x | {dataflow.WEIGHTS} for x in stored],

@@ -138,7 +138,7 @@ def _block(
                 f" got shape {np.shape(value)}."
             )
         value = _lengthened(value, min(_checks.round_length(len(value)), count))
-        value = _kernels.take(value, jnp.asarray(flags.cumsum() - 1))
+        value = _kernels.gather(value, jnp.asarray(flags.cumsum() - 1))
     shape, value = (len(rows), *row), jnp.asarray(value, table.dtype)
     if rows.dtype == bool:
         sharding = _arrays.explicit_sharding(table)
@@ -302,7 +302,7 @@ def _grow_vocabularies(
 
 
 def _trade(pair: jax.Array, table: jax.Array) -> jax.Array:
-    return _kernels.put(table, pair, _kernels.take(table, pair[::-1]))
+    return _kernels.put(table, pair, _kernels.gather(table, pair[::-1]))
 
 
 @jax.jit
@@ -312,7 +312,7 @@ def _with_start(fresh: jax.Array, start: jax.Array) -> jax.Array:
 
     def copy(piece: jax.Array, table: jax.Array) -> jax.Array:
         ids = jnp.minimum(piece * size + _arrays.positions(size), len(start) - 1)
-        return _kernels.put(table, ids, _kernels.take(start, ids))
+        return _kernels.put(table, ids, _kernels.gather(start, ids))
 
     fresh = _arrays.vary(fresh.astype(start.dtype), _arrays.axes_of(start))
     return lax.fori_loop(jnp.int32(0), jnp.int32(_PIECES), copy, fresh)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath
 
-from jaxopt_pd import _checks, _random
+from jaxopt_pd import _arrays, _checks, _random
 from jaxopt_pd._optim import matching
-from jaxopt_pd._optim.block import check_gradient, leaves_of
+from jaxopt_pd._optim.block import Leaf, check_gradient
 from jaxopt_pd._rows import half, sparse_rows, stages
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
@@ -77,8 +77,10 @@ def round_stochastically(key: chex.PRNGKey) -> optax.GradientTransformationExtra
                 parts = sparse_rows.parts_of(update)
                 update = sparse_rows.with_parts(update, parts, seed=seed)
             elif half.is_half(w):
-                (leaf,), _ = leaves_of(update, w)
-                update = leaf.to_update(leaf.gradient, seed)
+                step = jnp.asarray(update)
+                update = Leaf(name, step, w, None, None).to_update(
+                    _arrays.widen(step), seed
+                )
             return stages.marked(update, _NAME)
 
         updates = jax.tree.map_with_path(rounded, updates, params, is_leaf=is_guarded)

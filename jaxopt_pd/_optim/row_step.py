@@ -33,17 +33,13 @@ class RowStep:
             g = g if w is None else g.astype(jnp.promote_types(w.dtype, jnp.float32))
             return formula(g, w, *rest)
 
-        self._eager = {x: functools.partial(x, promoted) for x in (_on_block, _on_rows)}
-        shared = jax.jit(
-            promoted
-        )  # Tables of other lengths still have rows of one shape.
-        self._traced = {
-            _on_block: jax.jit(functools.partial(_on_block, shared)),
-            _on_rows: jax.jit(
-                functools.partial(_on_rows, shared),
-                static_argnames=("num_rows", "applies"),
-            ),
-        }
+        self._eager = _ways_of(promoted)
+        # Tables of other lengths still have rows of one shape.
+        on_block, on_rows = _ways_of(jax.jit(promoted))
+        self._traced = (
+            jax.jit(on_block),
+            jax.jit(on_rows, static_argnames=("num_rows", "applies")),
+        )
 
     def __call__(
         self,
@@ -55,10 +51,10 @@ class RowStep:
         """The update, and the new arrays of `state`, which have a row for each row."""
         # Outside jit, an optimizer that is made anew at each step would compile anew.
         is_tracing, rows, table = _checks.is_tracing(), leaf.source, leaf.param
-        ways = self._traced if is_tracing else self._eager
+        on_block, on_rows = self._traced if is_tracing else self._eager
         if not isinstance(rows, SparseRows):
             given = leaf.gradient, leaf.block, table, leaf.divisor_of_block()
-            change, state = ways[_on_block](*given, setting, list(state))
+            change, state = on_block(*given, setting, list(state))
             return leaf.to_update(change, seed), state
 
         shortcuts, terms = sparse_rows.shortcuts_of(rows), sparse_rows.terms_of(rows)
@@ -69,7 +65,7 @@ class RowStep:
         seed = jnp.asarray(shortcuts.seed) if seed is None else seed
         # A gradient that may have been replaced by zeros carries no token to wait for.
         applies = is_tracing and table is not None and shortcuts.is_written is None
-        change, state, new = ways[_on_rows](
+        change, state, new = on_rows(
             terms,
             table,
             (divisor, listed),
@@ -83,6 +79,10 @@ class RowStep:
         applied = None if new is None else (table, new)
         parts = [change.astype(rows.dtype)]
         return sparse_rows.with_parts(rows, parts, seed=seed, applied=applied), state
+
+
+def _ways_of(formula: Formula) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return functools.partial(_on_block, formula), functools.partial(_on_rows, formula)
 
 
 def _on_block(

@@ -65,7 +65,7 @@ class ByOffsets(NamedTuple):
 
     def max_of_each(self, entries: jax.Array) -> jax.Array:
         largest = _kernels.max_by(entries, self.bag_of, len(self.offsets))
-        return _kernels.take(largest, self.bag_of)
+        return _kernels.gather(largest, self.bag_of)
 
     def checked(self, result: jax.Array) -> jax.Array:
         if not jnp.issubdtype(result.dtype, jnp.inexact):

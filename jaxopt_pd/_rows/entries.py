@@ -56,9 +56,9 @@ def _as_one_list(given: Sequence[Part], length: int | None) -> Add:
     # A show/click table's new vectors take the places of entries that are padding. If
     # those are too few, nothing can raise, so the rows become NaN.
     order, count = _kernels.compact(_arrays.replicated(ids) >= 0, length)
-    values = _kernels.take(values, order, fill=0)
+    values = _kernels.gather(values, order, fill=0)
     return Add(
-        _kernels.take(ids, order, fill=-1), jnp.where(count > length, jnp.nan, values)
+        _kernels.gather(ids, order, fill=-1), jnp.where(count > length, jnp.nan, values)
     )
 
 

@@ -72,7 +72,7 @@ def lookup(
         bags = OnLastAxis(ids) if offsets is None else ByOffsets.of(ids, offsets)
         result = _pooled(table, bags, combiner, weights)
     else:
-        result = _kernels.take(table, ids, fill=0)
+        result = _kernels.gather(table, ids, fill=0)
         if weights is None:
             return result
         result = _arrays.widen(result)
@@ -89,7 +89,7 @@ def _pooled(
 ) -> jax.Array:
     is_real = _arrays.in_range(bags.ids, len(table))
     if combiner == "max":
-        rows = _kernels.take(table, bags.ids, fill=0)
+        rows = _kernels.gather(table, bags.ids, fill=0)
         return bags.checked(_largest(rows, is_real, bags))
     result = bags.pool(table, weights)
     if combiner != "sum":

@@ -220,7 +220,9 @@ def _build(shortcuts: Shortcuts, num_rows: int, length: int | None) -> SparseRow
 def _listing_leaf(
     ids: jax.Array, token: jax.Array, seed: jax.Array, frozen_ids: jax.Array
 ) -> jax.Array:
-    frozen_ids = _arrays.resize(frozen_ids, len(ids)) if frozen_ids.ndim else frozen_ids
+    frozen_ids = (
+        _arrays.resize(frozen_ids, len(ids)) if jnp.ndim(frozen_ids) else frozen_ids
+    )
     return listing.Listing(_xla.depend_on(token, ids), seed, frozen_ids).to_leaf()
 
 

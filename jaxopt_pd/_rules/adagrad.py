@@ -13,7 +13,7 @@ from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
 from jaxopt_pd._rules.rule import (
     Decay,
-    Outcome,
+    Stepped,
     build_rule,
     per_element,
     per_row,
@@ -39,7 +39,7 @@ def paddle_adagrad(
     """Paddle's AdaGrad. `reduce` turns a row's squares into one number."""
     _checks.number("initial_g2sum", initial_g2sum, above=0)
 
-    def step(g: jax.Array, _: object, lr: jax.Array, g2sum: jax.Array) -> Outcome:
+    def step(g: jax.Array, _: object, lr: jax.Array, g2sum: jax.Array) -> Stepped:
         initial = jnp.asarray(initial_g2sum, g.dtype)
         factor = -lr * jnp.sqrt(initial) * lax.rsqrt(initial + g2sum)
         return factor * g, g2sum + (reduce(g * g) if reduce else g * g)
@@ -149,7 +149,7 @@ def rowwise_adagrad_v2(
     """
     _checks.number("eps", eps, above=0)
 
-    def step(g: jax.Array, _: object, lr: jax.Array, g2sum: jax.Array) -> Outcome:
+    def step(g: jax.Array, _: object, lr: jax.Array, g2sum: jax.Array) -> Stepped:
         g2sum = g2sum + row_mean(g * g)
         return -lr / (jnp.sqrt(g2sum) + jnp.asarray(eps, g.dtype)) * g, g2sum
 

@@ -11,7 +11,7 @@ from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
 from jaxopt_pd._rules.rule import (
     Decay,
-    Outcome,
+    Stepped,
     build_rule,
     per_element,
     per_row,
@@ -48,7 +48,7 @@ def _adam(
         mu: jax.Array,
         nu: jax.Array,
         count: jax.Array,
-    ) -> Outcome:
+    ) -> Stepped:
         b1, b2, eps = (jnp.asarray(x, g.dtype) for x in settings)
         count = jnp.asarray(optax.safe_increment(count))
         # 1 - b**t, without losing its digits where b is near 1.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import Decay, Outcome, SetTo, build_rule
+from jaxopt_pd._rules.rule import Decay, SetTo, Stepped, build_rule
 
 RowState = TypeVar("RowState")
 
@@ -70,7 +70,7 @@ def row_rule(
         # Its dtype must not be weak, or the first step would change its type.
         return (leaf if w.ndim else leaf[0]).astype(leaf.dtype)
 
-    def on_row(g: jax.Array, w: jax.Array, lr: jax.Array, *old: jax.Array) -> Outcome:
+    def on_row(g: jax.Array, w: jax.Array, lr: jax.Array, *old: jax.Array) -> Stepped:
         blank = jax.eval_shape(init, w)
         state = jax.tree.map(
             lambda x, y: x.reshape(y.shape), tree.unflatten(old), blank
@@ -79,7 +79,7 @@ def row_rule(
         _check_result(result, (w, blank))
         return result[0], *map(jnp.asarray, jax.tree.leaves(result[1]))
 
-    def on_block(g: jax.Array, w: jax.Array, lr: jax.Array, *old: jax.Array) -> Outcome:
+    def on_block(g: jax.Array, w: jax.Array, lr: jax.Array, *old: jax.Array) -> Stepped:
         rows = [x if g.ndim else x[None] for x in old]
         axes = 0, 0, None, *[0] * len(old)
         change, *new = jax.vmap(on_row, axes)(_flat(g), _flat(w), lr, *rows)

@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
-from jaxopt_pd._rules.rule import Outcome, SetTo, build_rule, per_element
+from jaxopt_pd._rules.rule import SetTo, Stepped, build_rule, per_element
 
 # Paddle adds this to both penalties, which keeps the denominator above zero.
 _FLOOR = 1e-10
@@ -75,7 +75,7 @@ def ftrl(
 
     def step(
         g: jax.Array, w: jax.Array, lr: jax.Array, squared: jax.Array, linear: jax.Array
-    ) -> Outcome:
+    ) -> Stepped:
         a, b, damping = (jnp.asarray(x, g.dtype) for x in (l1, l2, beta))
         paused = lr == 0
         g, lr = jnp.where(paused, 0, g), jnp.where(paused, 1, lr)

@@ -26,7 +26,7 @@ class SetTo(NamedTuple):
     weights: jax.Array
 
 
-Outcome = tuple[jax.Array | SetTo, *tuple[jax.Array, ...]]
+Stepped = tuple[jax.Array | SetTo, *tuple[jax.Array, ...]]
 Decay = optax.ScalarOrSchedule | None
 
 
@@ -44,7 +44,7 @@ def row_mean(x: jax.Array) -> jax.Array:
 
 def build_rule(
     name: str,
-    step: Callable[..., Outcome],
+    step: Callable[..., Stepped],
     state_type: Callable[..., optax.OptState],
     initial: Mapping[str, object],
     learning_rate: optax.ScalarOrSchedule,

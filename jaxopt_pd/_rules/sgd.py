@@ -6,7 +6,7 @@ import jax
 import optax
 
 from jaxopt_pd._rules.bounds import Bounds
-from jaxopt_pd._rules.rule import Decay, Outcome, build_rule
+from jaxopt_pd._rules.rule import Decay, Stepped, build_rule
 
 
 class SgdState(NamedTuple):
@@ -48,7 +48,7 @@ def sparse_sgd(
         [-1.0, 0.0, 2.0]
     """
 
-    def step(g: jax.Array, _: object, lr: jax.Array) -> Outcome:
+    def step(g: jax.Array, _: object, lr: jax.Array) -> Stepped:
         return (-lr * g,)
 
     return build_rule(

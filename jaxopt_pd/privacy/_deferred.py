@@ -143,7 +143,7 @@ def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
     """Rows with the noise that they are owed. Within a step, an id has one value."""
     table = jax.tree.map(lambda x: _arrays.on_mesh_of(unpaid, x), table)
     return _noised(
-        table, ids, _kernels.take(unpaid, ids), _kernels.take(table.paid, ids)
+        table, ids, _kernels.gather(unpaid, ids), _kernels.gather(table.paid, ids)
     )
 
 
@@ -162,7 +162,7 @@ class NoisedRows(NamedTuple):
 
     @classmethod
     def of(cls, table: DeferredTable, ids: jax.Array) -> "NoisedRows":
-        stored, paid = (_kernels.take(x, ids) for x in (table.unpaid, table.paid))
+        stored, paid = (_kernels.gather(x, ids) for x in (table.unpaid, table.paid))
         return cls._of_stored(table, ids, stored, paid)
 
     @classmethod

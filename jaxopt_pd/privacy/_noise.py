@@ -148,9 +148,9 @@ def _each_once(
     first = _kernels.find_repeats(rows.astype(np.int32).clip(0), _checks.MAX_ROWS).first
     is_first = first == _arrays.positions(len(rows))
     order, count = _kernels.compact(is_first, len(rows))
-    drawn = _in_runs(key, _kernels.take(rows, order), scale, width=width, count=count)
-    return _kernels.take(
-        drawn, _kernels.take(_kernels.running_count(is_first) - 1, first)
+    drawn = _in_runs(key, _kernels.gather(rows, order), scale, width=width, count=count)
+    return _kernels.gather(
+        drawn, _kernels.gather(_kernels.running_count(is_first) - 1, first)
     )
 
 

@@ -99,6 +99,7 @@ def _of_bags(leaf: ExampleRows) -> Measured:
         # Weights that cancel do so here, and not later in the rounding of the sum.
         if shape[0] > 1:
             found = _kernels.find_repeats(cells, math.prod(shape))
+        assert pooled.weights is not None
         weights = _kernels.sum_repeats(pooled.weights, found)
         left = _kernels.sum_by(weights, cells, math.prod(shape)).reshape(shape)
         return bags, pooled._replace(weights=weights), left
@@ -109,7 +110,7 @@ def _of_bags(leaf: ExampleRows) -> Measured:
 
     def weighted_sum(weight: jax.Array) -> SparseRows:
         scales = jnp.take_along_axis(product.left_scale, pooled.sources, axis=1)
-        weights = _arrays.where_rows(weight != 0, pooled.weights / scales)
+        weights = _arrays.where_rows(weight != 0, jnp.asarray(pooled.weights) / scales)
         vectors = _weigh(_weigh(weight, product.share), product.right)
         summed = []
         for part in bags:

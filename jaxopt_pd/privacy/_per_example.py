@@ -14,9 +14,9 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _xla
 from jaxopt_pd._autodiff import advice
 from jaxopt_pd._autodiff.grad import as_parts, refuse_wide_integers
+from jaxopt_pd._autodiff.perturbed import Perturbation, PerturbedLoss
 from jaxopt_pd._autodiff.program import Program
 from jaxopt_pd._autodiff.reads import Product
-from jaxopt_pd._autodiff.tapped import Tap, TappedLoss
 from jaxopt_pd._rows import entries
 from jaxopt_pd._rows.parts import Add, Bags
 from jaxopt_pd.privacy import _deferred, _mask
@@ -82,7 +82,7 @@ def per_example_grad(
             kwargs: dict[str, object],
             mask: Any,
         ) -> tuple[list[Form], object]:
-            loss = TappedLoss(
+            loss = PerturbedLoss(
                 lambda xs: fun(tree.unflatten(xs), *args, **kwargs), leaves, has_aux
             )
             loss.program = loss.program.hoisted_where_it_helps(range(len(leaves)))
@@ -153,34 +153,41 @@ def _choose_form(
     return None
 
 
-def _factors(taps: list[Tap], shape: tuple[int, ...]) -> list[jax.Array]:
+def _factors(
+    perturbations: list[Perturbation], shape: tuple[int, ...]
+) -> list[jax.Array]:
     sides: tuple[list[jax.Array], list[jax.Array]] = [], []
-    for read, gradient, record, _ in taps:
+    for read, gradient, residuals, _ in perturbations:
         if not isinstance(read, Product):  # A lookup is a product with one-hot inputs.
-            ids, values = read.as_part(gradient, record).entries()
+            ids, values = read.as_part(gradient, residuals).entries()
             pair = jax.nn.one_hot(ids, shape[0], dtype=values.dtype), values
         elif read.contracts_rows:
-            pair = record["inputs"], gradient
+            pair = residuals["inputs"], gradient
         else:
-            pair = gradient, record["inputs"]
+            pair = gradient, residuals["inputs"]
         for side, factor, width in zip(sides, pair, shape, strict=True):
             side.append(_arrays.widen(factor).reshape(-1, width))
     return [jnp.concatenate(side) for side in sides]
 
 
 def _parts(
-    taps: list[Tap],
+    perturbations: list[Perturbation],
     table: jax.Array,
     real: Callable[[jax.Array], jax.Array],
     *,
     as_read: bool,
 ) -> tuple[Add | Bags, ...]:
     """One example's rows. `as_read` adds, with zeros, rows that were only read."""
-    parts = [x if isinstance(x, Bags) else x.entries() for x in as_parts(taps, table)]
+    parts = [
+        x if isinstance(x, Bags) else x.entries()
+        for x in as_parts(perturbations, table)
+    ]
     for i, part in enumerate(parts):
         ids = part.ids
-        if as_read and taps:
-            ids = _arrays.replicated(taps[i].record["read_ids"]).reshape(ids.shape)
+        if as_read and perturbations:
+            ids = _arrays.replicated(perturbations[i].residuals["read_ids"]).reshape(
+                ids.shape
+            )
         is_kept = part.ids == ids
         if isinstance(part, Bags):
             weights = real(_arrays.where_rows(is_kept, part.weights))
@@ -194,11 +201,16 @@ def _parts(
 
 
 def _noised(
-    taps: list[Tap], table: _deferred.DeferredTable, parts: tuple[Add | Bags, ...]
+    perturbations: list[Perturbation],
+    table: _deferred.DeferredTable,
+    parts: tuple[Add | Bags, ...],
 ) -> _deferred.NoisedRows | None:
     """It repeats the reads of the loss, so that XLA does them once for both."""
-    if not taps or any(isinstance(part, Bags) for part in parts):
+    if not perturbations or any(isinstance(part, Bags) for part in parts):
         return None
     table = jax.tree.map(jnp.asarray, table)
-    each = [_deferred.NoisedRows.of(table, tap.record["read_ids"]) for tap in taps]
+    each = [
+        _deferred.NoisedRows.of(table, perturbation.residuals["read_ids"])
+        for perturbation in perturbations
+    ]
     return jax.tree.map(lambda *xs: _arrays.concatenate(list(xs)), *each)

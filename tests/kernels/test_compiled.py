@@ -59,7 +59,7 @@ def every_kernel(table, bags, pooled):
     exact = [
         found,
         _kernels.find_repeats_in_each(dict(enumerate(lists))),
-        _kernels.fetch(table, bags),
+        _kernels.read(table, bags),
         _kernels.put_distinct(table, found.distinct, rows),
         tables.add_distinct(table, found.distinct, rows),
     ]
@@ -109,7 +109,7 @@ def test_rows_of_any_type_are_read_set_and_pooled(dtype):
 
     def move(table, bags):
         distinct = _kernels.find_repeats(bags.ravel(), len(table)).distinct
-        rows = _kernels.fetch(table, bags.ravel() - 1)
+        rows = _kernels.read(table, bags.ravel() - 1)
         sums = [_kernels.pool(table, bags, fill=fill) for fill in (None, 1)]
         return _kernels.put_distinct(table, distinct, rows), sums
 

@@ -10,7 +10,7 @@ from tests.helpers import draw_ids
 
 @pytest.mark.parametrize(
     "method",
-    [sorting.by_comparison, lambda x: sorting.by_sorting(x)[0], repeats.by_election],
+    [sorting.by_comparison, lambda x: sorting.by_sorting(x)[0], repeats.by_hashing],
     ids=["comparison", "sorting", "election"],
 )
 @given(

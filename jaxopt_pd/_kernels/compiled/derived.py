@@ -67,7 +67,7 @@ def _terms(
 ) -> Terms | None:
     if vectors is None or not any(x is vectors for x in operands):
         return None
-    dtypes = tuple(map(np.dtype, (vectors.dtype, *casts)))
+    dtypes = tuple(np.dtype(x) for x in (vectors.dtype, *casts))
     require(all(jnp.issubdtype(x, jnp.floating) and x.itemsize <= 4 for x in dtypes))
     require(weights is None or calls.is_float32(weights))
     return Terms(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import llvmlite.binding
@@ -13,7 +13,9 @@ from llvmlite import ir
 from jaxopt_pd._kernels.compiled.choice import Unavailable
 
 # llvmlite has no annotations.
-Builder = Value = Type = Any
+Builder: TypeAlias = Any
+Value: TypeAlias = Any
+Type: TypeAlias = Any
 # The code of a formula grows with its vectors, and so does the time to compile it.
 LONGEST = 1024
 _I32 = ir.IntType(32)

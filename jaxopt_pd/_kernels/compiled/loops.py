@@ -124,7 +124,7 @@ def code_of(loop: Loop) -> str:
     shared = {x: operands[x].load(0) for x in operands if x.role == Role.SHARED}
 
     def turn(group: Value, _: object) -> list[Value]:
-        at = dict.fromkeys((Role.BY_ROW, Role.BY_PLACE), group)
+        at = {Role.BY_ROW: group, Role.BY_PLACE: group}
         if loop.is_listed:
             at[Role.BY_ROW] = _int32(builder, rows, group)
             at[Role.BY_PLACE] = _int32(builder, places, group)

@@ -14,10 +14,10 @@ from jaxopt_pd import _arrays, _checks, _kernels
 from jaxopt_pd._autodiff import jaxprs
 
 _FEW = 4
-Spelling = Callable[..., object]  # from the operands to the results
+Decomposition = Callable[..., object]  # from the operands to the results
 
 
-def spell(eqn: core.JaxprEqn) -> Spelling | None:
+def decompose(eqn: core.JaxprEqn) -> Decomposition | None:
     """A function that equals `eqn`, if we know one."""
     name, params = eqn.primitive.name, eqn.params
     shape = jaxprs.type_of(eqn.outvars[0]).shape if jaxprs.has_plain_arrays(eqn) else ()

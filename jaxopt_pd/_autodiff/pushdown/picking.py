@@ -13,7 +13,8 @@ from jax import lax
 from jax.extend import core
 
 from jaxopt_pd import _arrays, _checks
-from jaxopt_pd._autodiff import jaxprs, rowwise
+from jaxopt_pd._autodiff import jaxprs
+from jaxopt_pd._autodiff.pushdown import rowwise
 
 # Past these, values are computed whole. Picking recurses, and may branch at each step.
 _DEEPEST, _MOST_BLOCKS = 100, 2000

@@ -17,9 +17,11 @@ from jax import lax
 from jax.extend import core
 
 from jaxopt_pd import _arrays, _borrowed, _checks, _kernels
-from jaxopt_pd._autodiff import jaxprs, picking, spelling
+from jaxopt_pd._autodiff import jaxprs
 from jaxopt_pd._autodiff.calls import Call
-from jaxopt_pd._autodiff.picking import Node, Picker, Picks
+from jaxopt_pd._autodiff.numbering import ByStructure
+from jaxopt_pd._autodiff.pushdown import decompositions, picking
+from jaxopt_pd._autodiff.pushdown.picking import Node, Picker, Picks
 from jaxopt_pd._autodiff.views import View
 
 _Mode = lax.GatherScatterMode
@@ -32,13 +34,13 @@ def hoist_lookups(
     # Outside jit, loops that are traced anew would be compiled anew at every call.
     rewrite = _rewrite if _checks.is_tracing() else _remembered
     types = tuple(map(jax.typeof, traced.consts))
-    body = rewrite(jaxprs.ByStructure(traced.jaxpr), types, frozenset(tables))
+    body = rewrite(ByStructure(traced.jaxpr), types, frozenset(tables))
     call = functools.partial(jax.core.eval_jaxpr, body.jaxpr, body.consts)
     return jax.make_jaxpr(lambda *xs: call(*traced.consts, *xs))(*traced.in_avals)
 
 
 def _rewrite(
-    function: jaxprs.ByStructure,
+    function: ByStructure,
     constant_types: Sequence[jax.core.AbstractValue],
     tables: Collection[int],
 ) -> core.ClosedJaxpr:
@@ -108,8 +110,8 @@ def _visit(eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
         source.is_table or 0 not in source.row_axes
     ):
         return results
-    if spelled := spelling.spell(eqn):
-        nodes = _enter(jax.make_jaxpr(spelled)(*_values(operands)), operands)
+    if decomposed := decompositions.decompose(eqn):
+        nodes = _enter(jax.make_jaxpr(decomposed)(*_values(operands)), operands)
         return nodes if eqn.primitive is _kernels.pool_p else _valued(nodes, values)
     return results
 

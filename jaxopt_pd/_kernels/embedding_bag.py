@@ -16,7 +16,7 @@ from jax.interpreters import ad, mlir
 from jax.typing import DTypeLike
 
 from jaxopt_pd import _arrays
-from jaxopt_pd._kernels import chunks, pooled, primitive, sums, tables
+from jaxopt_pd._kernels import bag_gradients, chunks, primitive, sums, tables
 from jaxopt_pd._kernels.compiled import calls, choice, derived
 
 Read = Callable[[jax.Array], jax.Array]
@@ -38,7 +38,7 @@ def pool(
 ) -> jax.Array:
     """The weighted sum of rows over the last axis of `ids`, in at least float32.
 
-    Padding reads as for `take`, and each row goes through `casts` as it is read. With
+    Padding reads as for `gather`, and each row goes through `casts` as it is read. With
     `offsets`, the ids are flat, and each bag starts at one of those.
     """
     if offsets is not None and weights is None:
@@ -89,7 +89,7 @@ def _columns(x: jax.Array) -> jax.Array:
 
 def _reader(table: jax.Array, fill: float | None, casts: tuple[DTypeLike, ...]) -> Read:
     def read(ids: jax.Array) -> jax.Array:
-        rows = tables.take(table, ids, fill=fill)
+        rows = tables.gather(table, ids, fill=fill)
         return functools.reduce(jnp.astype, casts, rows)
 
     return read
@@ -120,7 +120,9 @@ def _in_pieces(
         _arrays.in_range(ids, len(table)), bag_of_each(offsets, len(ids)), -1
     )
     zeros = _arrays.widen(jnp.zeros((len(offsets), *table.shape[1:]), table.dtype))
-    return pooled.add_terms(zeros, bags, pooled.Pooled(ids, weights, table))
+    return bag_gradients.add_terms(
+        zeros, bags, bag_gradients.Pooled(ids, weights, table)
+    )
 
 
 def _by_kernel(
@@ -221,7 +223,7 @@ def _transpose(
         return terms.sum(axis=tuple(range(ids.ndim, terms.ndim)))
 
     if offsets := weights[1:]:
-        vectors = tables.take(cotangent, bag_of_each(offsets[0], len(ids)))
+        vectors = tables.gather(cotangent, bag_of_each(offsets[0], len(ids)))
         return [None, None, products(ids, vectors).astype(weights[0].aval.dtype), None]
     columns = lax.map(lambda column: products(column, cotangent), _columns(ids))
     return [None, None, jnp.moveaxis(columns, 0, -1).astype(weights[0].aval.dtype)]

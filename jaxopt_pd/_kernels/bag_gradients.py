@@ -20,14 +20,14 @@ class Pooled(NamedTuple):
     vectors: jax.Array
 
     def rows(self) -> jax.Array:
-        rows = tables.take(self.vectors, self.sources)
+        rows = tables.gather(self.vectors, self.sources)
         if self.weights is None:
             return rows
         return rows * _arrays.over_rows(self.weights, rows)
 
     def at(self, places: jax.Array) -> "Pooled":
-        listed = jax.tree.map(lambda x: tables.take(x, places), self[:2])
-        return Pooled(*listed, self.vectors)
+        sources, weights = jax.tree.map(lambda x: tables.gather(x, places), self[:2])
+        return Pooled(sources, weights, self.vectors)
 
 
 def _add_in_chunks(
@@ -41,9 +41,11 @@ def _add_in_chunks(
         start, table = carry
         at = lax.dynamic_slice_in_dim(order, start, size)
         rows = (
-            terms.at(at).rows() if isinstance(terms, Pooled) else tables.take(terms, at)
+            terms.at(at).rows()
+            if isinstance(terms, Pooled)
+            else tables.gather(terms, at)
         )
-        return start + size, tables.add(table, tables.take(ids, at, fill=-1), rows)
+        return start + size, tables.add(table, tables.gather(ids, at, fill=-1), rows)
 
     return _arrays.while_loop(lambda x: x[0] < count, turn, (jnp.int32(0), table))[1]
 

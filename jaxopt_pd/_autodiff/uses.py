@@ -10,8 +10,9 @@ from jax.extend import core
 
 from jaxopt_pd import _arrays, _borrowed, _kernels
 from jaxopt_pd._autodiff import jaxprs
-from jaxopt_pd._autodiff.jaxprs import Atom, Identity, Path, type_of
-from jaxopt_pd._autodiff.reads import Bag, Lookup, Product, RaggedBag
+from jaxopt_pd._autodiff.jaxprs import Atom, Path, type_of
+from jaxopt_pd._autodiff.numbering import Identities, Identity
+from jaxopt_pd._autodiff.reads import BagLookup, Lookup, Product, RaggedLookup
 from jaxopt_pd._autodiff.views import Gathered, View
 
 _Mode = lax.GatherScatterMode
@@ -22,7 +23,7 @@ class Use(NamedTuple):
 
     Attributes:
         read: None if the operation may read all of the leaf.
-        path: Of the equation whose result is tapped.
+        path: Of the equation whose result is perturbed.
         loops: The lengths of the loops around it.
         axes: The `shard_map` axes over which its result differs.
         listed_ids: Equal for lookups whose gradients are sure to list the same ids.
@@ -47,9 +48,9 @@ class _Value(NamedTuple):
     is_learned: bool = False  # whether it may be computed from the params
 
 
-def survey(traced: core.ClosedJaxpr) -> list[Use]:
+def find_uses(traced: core.ClosedJaxpr) -> list[Use]:
     """Every use of the inputs of `traced`, the result of `jax.make_jaxpr`."""
-    found = _Survey()
+    found = _Search()
     views = (View(leaf, _stand_in(var)) for leaf, var in enumerate(traced.jaxpr.invars))
     outputs = found.walk(
         traced, [_Value(Identity(), view, True) for view in views], (), ()
@@ -58,11 +59,11 @@ def survey(traced: core.ClosedJaxpr) -> list[Use]:
     return [*found.reads.values(), *found.whole]
 
 
-class _Survey:
+class _Search:
     def __init__(self) -> None:
         self.reads: dict[Path, Use] = {}
         self.whole: list[Use] = []
-        self.identities = jaxprs.Identities()
+        self.identities = Identities()
 
     def note_whole(self, values: Sequence[_Value], operation: str) -> None:
         views = (value.view for value in values)
@@ -132,7 +133,7 @@ class _Survey:
         elif len(found) == 1 and (read := _as_read(eqn, view, side)):
             axes = _borrowed.varying_axes(eqn.outvars[0].aval)
             listed = _listed_ids(eqn, read, operands) or path
-            is_read_again = isinstance(read, Bag) and any(
+            is_read_again = isinstance(read, BagLookup) and any(
                 x.is_learned for x in operands[2:]
             )
             self.reads[path] = Use(
@@ -149,7 +150,9 @@ class _Survey:
     ) -> None:
         use = self.reads[rows.path]
         self.reads[rows.path] = use._replace(
-            read=Bag(**vars(use.read), summed=summed, is_weighted=bool(rows.factors)),
+            read=BagLookup(
+                **vars(use.read), summed=summed, is_weighted=bool(rows.factors)
+            ),
             path=path,
             axes=_borrowed.varying_axes(eqn.outvars[0].aval),
             gather_path=rows.path,
@@ -175,7 +178,7 @@ class _Survey:
         outside = self.identities
         for branch, body in enumerate(jaxprs.bodies(eqn)):
             # A body lists its ids once for each turn, or not at all.
-            self.identities = jaxprs.Identities()
+            self.identities = Identities()
             inputs = [_Value(Identity(), view, True) for view in views]
             self.note_whole(self.walk(body, inputs, (*path, branch), loops), name)
         self.identities = outside
@@ -186,7 +189,7 @@ def _struct(atom: Atom) -> jax.ShapeDtypeStruct:
 
 
 def _stand_in(atom: Atom) -> jax.Array:
-    """The survey asks an array for nothing but its shape and dtype."""
+    """`find_uses` asks an array for nothing but its shape and dtype."""
     return cast(jax.Array, _struct(atom))
 
 
@@ -211,11 +214,11 @@ def _as_read(eqn: core.JaxprEqn, view: View, side: int) -> Lookup | Product | No
 def _as_lookup(eqn: core.JaxprEqn, table: jax.ShapeDtypeStruct) -> Lookup | None:
     name, params = eqn.primitive.name, eqn.params
     if eqn.primitive is _kernels.pool_p:
-        bag = Bag.of_last_axis(
+        bag = BagLookup.of_last_axis(
             table, type_of(eqn.invars[1]).shape, params["fill"], len(eqn.invars) > 2
         )
         if offsets := eqn.invars[3:]:
-            return RaggedBag(**vars(bag), num_bags=type_of(offsets[0]).size)
+            return RaggedLookup(**vars(bag), num_bags=type_of(offsets[0]).size)
         return bag
     if name == "gather":
         dimensions, sizes = params["dimension_numbers"], tuple(params["slice_sizes"])

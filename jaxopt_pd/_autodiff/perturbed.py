@@ -1,4 +1,4 @@
-"""A loss, traced once and differentiated by taps in place of chosen leaves."""
+"""A loss, traced once and differentiated by perturbations in place of chosen leaves."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -9,29 +9,29 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _borrowed, _checks, _xla
-from jaxopt_pd._autodiff import dataflow, evaluate, folding
+from jaxopt_pd._autodiff import dataflow, dense_fallback, evaluate
 from jaxopt_pd._autodiff.program import Program
-from jaxopt_pd._autodiff.reads import Folded, Lookup, Product, Record
-from jaxopt_pd._autodiff.survey import Use
+from jaxopt_pd._autodiff.reads import DenseLookup, Lookup, Product, Residuals
+from jaxopt_pd._autodiff.uses import Use
 from jaxopt_pd._autodiff.views import Fetch, View
 from jaxopt_pd._types import TreeDef
 
 
-class Tap(NamedTuple):
+class Perturbation(NamedTuple):
     """What one use of a leaf gave. Loops around the use add leading axes."""
 
     read: Lookup | Product
     gradient: jax.Array
-    record: Record
-    listed_ids: Hashable  # Equal for taps that are sure to list the same ids.
+    residuals: Residuals
+    listed_ids: Hashable  # Equal for perturbations that are sure to list the same ids.
 
 
 class Derivative(NamedTuple):
     """A loss, with its aux and its gradients.
 
     Attributes:
-        gradients: For each leaf an array or, if it was tapped, a list of taps.
-        token: Cannot be known until the tapped leaves have been read.
+        gradients: For each leaf an array, or a list of its perturbations.
+        token: Cannot be known until the perturbed leaves have been read.
     """
 
     value: jax.Array
@@ -40,7 +40,7 @@ class Derivative(NamedTuple):
     token: jax.Array
 
 
-class TappedLoss:
+class PerturbedLoss:
     """Traces `fun(leaves)`, and differentiates `program`, or an equal one put there."""
 
     _aux_tree: TreeDef
@@ -63,7 +63,7 @@ class TappedLoss:
                 )
 
         # Under shard_map JAX would sum, over devices, the gradient of a leaf that they
-        # share. For taps, which belong to different rows on each, that is meaningless.
+        # share. For perturbations, which belong to other rows on each, that is wrong.
         # Along an axis that splits the params, one loss is that of one model.
         split_axes = _arrays.axes_of(self._leaves)
         data_axes = _arrays.axes_of(self._traced.consts) - split_axes
@@ -95,23 +95,25 @@ class TappedLoss:
 
         self._traced = jax.make_jaxpr(flat)(self._leaves)
 
-    def _zero_tap(self, use: Use) -> jax.Array:
+    def _zero_perturbation(self, use: Use) -> jax.Array:
         assert use.read is not None
-        zero = jnp.zeros(use.loops + use.read.tap.shape, use.read.tap.dtype)
+        zero = jnp.zeros(
+            use.loops + use.read.perturbation.shape, use.read.perturbation.dtype
+        )
         return _arrays.vary(_arrays.on_mesh_of(self._leaves[use.leaf], zero), use.axes)
 
     def differentiate(
         self,
-        tapped: Sequence[bool],
+        perturbed: Sequence[bool],
         fetch: Mapping[int, Fetch] | None = None,
         *,
         per_example: bool = False,
     ) -> Derivative:
         """`fetch` replaces the function that reads the rows of some leaves."""
         program, fetch = self.program, fetch or {}
-        chosen = [i for i, flag in enumerate(tapped) if flag]
+        chosen = [i for i, flag in enumerate(perturbed) if flag]
         reads = {
-            i: folding.fold_if_cheaper(program.uses[i], per_example=per_example)
+            i: dense_fallback.dense_if_cheaper(program.uses[i], per_example=per_example)
             for i in chosen
         }
         uses = {use.path: use for i in chosen for use in reads[i]}
@@ -122,47 +124,53 @@ class TappedLoss:
         }
         dense = {i: x for i, x in enumerate(self._leaves) if i not in views}
         for use in uses.values():
-            if isinstance(use.read, Folded):
+            if isinstance(use.read, DenseLookup):
                 copy = dense.get(use.leaf)
                 copy = views[use.leaf].every_row() if copy is None else copy
                 dense[use.leaf] = _arrays.vary(copy, use.axes)
 
-        def tapped_loss(
-            dense: dict[int, jax.Array], taps: evaluate.Taps
-        ) -> tuple[jax.Array, evaluate.Outcome]:
+        def perturbed_loss(
+            dense: dict[int, jax.Array], perturbations: evaluate.Perturbations
+        ) -> tuple[jax.Array, evaluate.Evaluated]:
             inputs = [
                 dataclasses.replace(views[i], copy=dense.get(i)) if flag else dense[i]
-                for i, flag in enumerate(tapped)
+                for i, flag in enumerate(perturbed)
             ]
-            outputs, records = evaluate.run(program.traced, inputs, located, taps)
+            outputs, saved = evaluate.run(
+                program.traced, inputs, located, perturbations
+            )
             # If the loss was averaged over devices, this keeps each device's gradient
             # at the scale that pmean expects.
-            return _arrays.vary(outputs[0], self._axes), (outputs, records)
+            return _arrays.vary(outputs[0], self._axes), (outputs, saved)
 
-        zeros = {path: self._zero_tap(use) for path, use in uses.items()}
-        gradient = jax.grad(tapped_loss, argnums=(0, 1), has_aux=True)
-        (by_leaf, by_tap), ((loss, *computed), records) = gradient(dense, zeros)
+        zeros = {path: self._zero_perturbation(use) for path, use in uses.items()}
+        gradient = jax.grad(perturbed_loss, argnums=(0, 1), has_aux=True)
+        (by_leaf, by_perturbation), ((loss, *computed), saved) = gradient(dense, zeros)
 
         reached = dataflow.reached_by_gradient(program.traced) if chosen else set()
-        gradients: list[Any] = [by_leaf.get(i) for i in range(len(tapped))]
+        gradients: list[Any] = [by_leaf.get(i) for i in range(len(perturbed))]
         for i in chosen:
-            taps = []
+            perturbations = []
             for use in reads[i]:
                 assert use.read is not None
-                record = records[use.path]
+                residuals = saved[use.path]
                 if isinstance(use.read, Lookup) and use.path not in reached:
                     if i not in fetch:  # Rows that are fetched must be stored as read.
                         continue
-                    record = record | {"ids": jnp.full_like(record["ids"], -1)}
-                taps.append(Tap(use.read, by_tap[use.path], record, use.listed_ids))
-            gradients[i] = _with_folds_joined(taps, gradients[i])
+                    residuals = residuals | {"ids": jnp.full_like(residuals["ids"], -1)}
+                perturbations.append(
+                    Perturbation(
+                        use.read, by_perturbation[use.path], residuals, use.listed_ids
+                    )
+                )
+            gradients[i] = _with_dense_lookups_joined(perturbations, gradients[i])
 
         every = (use for i in chosen for use in program.uses[i])
         loss, token = jnp.asarray(loss), _xla.token_of(loss)
         if not all(use.read and use.path in reached for use in every):
             computed, token = _read_in_time(loss, computed)
         if any(use.is_read_again for use in uses.values()):
-            each = jax.tree.leaves((by_leaf, by_tap))
+            each = jax.tree.leaves((by_leaf, by_perturbation))
             axes = _arrays.axes_of(loss)
             token |= _xla.token_of(
                 loss, *(x for x in each if _arrays.axes_of(x) <= axes)
@@ -172,14 +180,24 @@ class TappedLoss:
         return Derivative(loss, self._aux_tree.unflatten(aux), gradients, token)
 
 
-def _with_folds_joined(taps: list[Tap], gradient: jax.Array | None) -> list[Tap]:
-    """The folded lookups of a leaf become one lookup, of every row that they touch."""
-    records = [tap.record for tap in taps if isinstance(tap.read, Folded)]
-    if gradient is None or not records:
-        return taps
-    read, record = folding.as_one_lookup(gradient, records)
-    others = [tap for tap in taps if not isinstance(tap.read, Folded)]
-    return [*others, Tap(read, gradient, record, object())]
+def _with_dense_lookups_joined(
+    perturbations: list[Perturbation], gradient: jax.Array | None
+) -> list[Perturbation]:
+    """The dense lookups of a leaf become one lookup, of every row that they touch."""
+    saved = [
+        perturbation.residuals
+        for perturbation in perturbations
+        if isinstance(perturbation.read, DenseLookup)
+    ]
+    if gradient is None or not saved:
+        return perturbations
+    read, residuals = dense_fallback.as_one_lookup(gradient, saved)
+    others = [
+        perturbation
+        for perturbation in perturbations
+        if not isinstance(perturbation.read, DenseLookup)
+    ]
+    return [*others, Perturbation(read, gradient, residuals, object())]
 
 
 def _read_in_time(

@@ -1,0 +1,1 @@
+"""The compiler pass that moves a function of a row behind its lookup."""

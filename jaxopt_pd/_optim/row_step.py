@@ -55,7 +55,7 @@ class RowStep:
         if not isinstance(rows, SparseRows):
             given = leaf.gradient, leaf.block, table, leaf.divisor_of_block()
             change, state = on_block(*given, setting, list(state))
-            return leaf.to_update(change, seed), state
+            return leaf.to_update(change, seed), list(state)
 
         shortcuts, terms = sparse_rows.shortcuts_of(rows), sparse_rows.terms_of(rows)
         divisor, listed = leaf.divisor, None
@@ -78,7 +78,9 @@ class RowStep:
         )
         applied = None if new is None else (table, new)
         parts = [change.astype(rows.dtype)]
-        return sparse_rows.with_parts(rows, parts, seed=seed, applied=applied), state
+        return sparse_rows.with_parts(rows, parts, seed=seed, applied=applied), list(
+            state
+        )
 
 
 def _ways_of(formula: Formula) -> tuple[Callable[..., Any], Callable[..., Any]]:

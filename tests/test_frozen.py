@@ -21,7 +21,7 @@ import pytest
 from scipy import stats
 
 import jaxopt_pd as jpd
-from tests.conformance.registry import REGISTRY, SECRET, batch, law, loss
+from tests.conformance.registry import REGISTRY, SECRET, batch, law_of_each, loss
 from tests.helpers import assert_close, assert_identical, jit_apply
 
 FOLDER = pathlib.Path(__file__).parent / "frozen"
@@ -69,7 +69,7 @@ def resume(entry, params, state):
     return jax.tree.leaves((jpd.privacy.release(params)[0], state))
 
 
-@law()
+@law_of_each()
 def test_a_checkpoint_trains_on_as_it_did_in_its_release(entry):
     with np.load(FOLDER / f"{entry.name}.resumed.npz") as recorded:
         expected = list(recorded.values())
@@ -108,7 +108,7 @@ def assert_other_formats_hold(name, expected, target, folder):
         assert_identical(restored, expected)
 
 
-@law()
+@law_of_each()
 def test_every_format_opens_whole(entry, tmp_path):
     assert_other_formats_hold(entry.name, from_msgpack(entry), blank(entry), tmp_path)
 

@@ -185,10 +185,8 @@ class BagLookup(Lookup):
             _arrays.replicated(residuals[name]).reshape(before, length, after)
             for name in ("ids", "weights")
         )
-        # Nothing flows back through padding, not even the NaN of an empty bag's mean.
         is_read = _arrays.replicated(residuals["read_ids"]).reshape(ids.shape) >= 0
         vectors = gradient.reshape(before, after, *self.table.shape[1:])
-        vectors = _arrays.where_rows(is_read.any(axis=1), vectors)
         bags = parts.Bags(ids, weights if self.is_weighted else is_read, vectors)
         return bags if parts.shares_vectors([bags]) else bags.entries()
 

@@ -46,9 +46,14 @@ class Bags(NamedTuple):
     def flat_ids(self) -> jax.Array:
         return jax.lax.collapse(self.ids, self.ids.ndim - 3)
 
+    def used_vectors(self) -> jax.Array:
+        """Nothing flows back through padding, not even an empty bag's NaN."""
+        is_used = ((self.ids >= 0) | (self.weights != 0)).any(axis=-2)
+        return _arrays.where_rows(is_used, self.vectors)
+
     def entries(self) -> Add:
         start = self.ids.ndim - 3
-        vectors = jnp.expand_dims(_arrays.widen(self.vectors), start + 1)
+        vectors = jnp.expand_dims(_arrays.widen(self.used_vectors()), start + 1)
         values = (
             _arrays.over_rows(self.weights.astype(vectors.dtype), vectors) * vectors
         )

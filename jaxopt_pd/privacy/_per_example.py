@@ -191,7 +191,7 @@ def _parts(
         is_kept = part.ids == ids
         if isinstance(part, Bags):
             weights = real(_arrays.where_rows(is_kept, part.weights))
-            parts[i] = Bags(ids, weights, real(part.vectors))
+            parts[i] = Bags(ids, weights, real(part.used_vectors()))
         else:
             values = (
                 _arrays.where_rows(is_kept, part.values) if as_read else part.values

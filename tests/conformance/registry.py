@@ -236,7 +236,7 @@ REGISTRY = [
 ]
 
 
-# Devices see no formula, so their laws need one optimizer for each way of stepping.
+# Shared plumbing sees no formula, so its laws need one optimizer of each kind.
 OF_EACH_KIND = (
     "sparse_adam",
     "bounded_chain",
@@ -244,18 +244,19 @@ OF_EACH_KIND = (
     "ctr_optimizer",
     "dpsgd",
     "lazy_dpsgd",
-    "plan_lazy_dpsgd",
-    "paddle_dpsgd",
 )
 
 
-def law(name=None):
-    """Runs a test on each entry that declares the law, or on all."""
-    entries = [entry for entry in REGISTRY if name is None or name in entry.laws]
+def law(name=None, among=OF_EACH_KIND):
+    """Runs a test on one optimizer of each kind, if that declares the law."""
+    entries = [x for x in REGISTRY if x.name in among and name in (None, *x.laws)]
     return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+
+
+def law_of_each(name=None):
+    """For what a formula or its state could break."""
+    return law(name, [entry.name for entry in REGISTRY])
 
 
 def law_of_devices():
-    entries = [entry for entry in REGISTRY if entry.name in OF_EACH_KIND]
-    assert {entry.kind for entry in entries} == {entry.kind for entry in REGISTRY}
-    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+    return law(among=(*OF_EACH_KIND, "plan_lazy_dpsgd", "paddle_dpsgd"))

@@ -9,7 +9,16 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxopt_pd as jpd
-from tests.conformance.registry import BATCH, REGISTRY, ROWS, USED, batch, law, loss
+from tests.conformance.registry import (
+    BATCH,
+    REGISTRY,
+    ROWS,
+    USED,
+    batch,
+    law,
+    law_of_each,
+    loss,
+)
 from tests.helpers import (
     assert_close,
     assert_identical,
@@ -23,14 +32,14 @@ def by_row(tree):
     return [np.asarray(x) for x in jax.tree.leaves(tree) if np.shape(x)[:1] == (ROWS,)]
 
 
-@law()
+@law_of_each()
 def test_it_learns(entry):
     params, _ = entry.train(entry.make(), [batch(0)] * 20)
     model = jpd.privacy.release(params)[0]
     assert loss(model, *batch(0)) < 0.95 * loss(entry.params(), *batch(0))
 
 
-@law("dense")
+@law_of_each("dense")
 def test_dense_and_sparse_gradients_agree(entry):
     assert_close(entry.train(entry.make(), dense=True), entry.baseline())
 
@@ -61,7 +70,7 @@ def test_splitting_an_entry_does_not_matter(entry):
     assert_close(jit_apply(tx, split, state, params, **extra), expected)
 
 
-@law("untouched")
+@law_of_each("untouched")
 @pytest.mark.parametrize("dense", [False, True])
 def test_untouched_rows_stay_bit_identical(entry, dense):
     params, state = entry.baseline()
@@ -81,9 +90,17 @@ def test_untouched_rows_stay_bit_identical(entry, dense):
     assert not np.array_equal(after[0].weight, before[0].weight)
 
 
+@law_of_each("idle")
+def test_a_padded_batch_moves_only_counters(entry):
+    check_idle(entry, BATCH)
+
+
 @law("idle")
-@pytest.mark.parametrize("size", [0, BATCH])
-def test_an_empty_or_padded_batch_moves_only_counters(entry, size):
+def test_so_does_an_empty_one(entry):
+    check_idle(entry, 0)
+
+
+def check_idle(entry, size):
     before = entry.baseline()
     ids, y = batch(0, size)
     step = entry.jitted(entry.make())
@@ -134,7 +151,7 @@ def test_beside_a_dense_tower(entry, wrapper):
         assert_close(params["table"].embedding, alone.embedding)
 
 
-@law()
+@law_of_each()
 def test_inject_hyperparams(entry):
     tx = optax.inject_hyperparams(entry.factory)(learning_rate=0.02)
     assert_close(entry.train(tx)[0], entry.baseline()[0])
@@ -191,7 +208,7 @@ def test_bfloat16_weights(entry):
     assert all(x.dtype.itemsize >= 4 for x in jax.tree.leaves(state))
 
 
-@law()
+@law_of_each()
 def test_a_restored_run_goes_on_bit_for_bit(entry, tmp_path):
     tx, saved = entry.make(), entry.baseline()
     params = entry.prepare(entry.params())

@@ -78,14 +78,16 @@ def _equation(builder: Builder, eqn: core.JaxprEqn, given: list[Value]) -> list[
     if name == "dot_general" and {x.dtype for x in types} == {result.dtype}:
         return [_product(builder, eqn, given)]
     if name in EXPANSIONS and all(x.dtype == jnp.float32 for x in types):
-        expansion = functools.partial(EXPANSIONS[name], **_options(eqn))
-        return translate(builder, jax.make_jaxpr(expansion)(*types), given)
+        power = [params["y"]] if name == "integer_pow" else []
+        return translate(builder, _expansion(name, result.size, *power), given)
     if name not in (*_borrowed.ELEMENTWISE, "bitcast_convert_type"):
         raise Unavailable
     if name == "bitcast_convert_type":
         return [builder.bitcast(given[0], elements.vector_type(result))]
     given = [
-        shuffle(builder, x, np.broadcast_to(_positions(like.shape), result.shape))
+        x
+        if like.size == result.size
+        else shuffle(builder, x, np.broadcast_to(_positions(like.shape), result.shape))
         for x, like in zip(given, types, strict=True)
     ]
     if name == "convert_element_type":
@@ -96,8 +98,10 @@ def _equation(builder: Builder, eqn: core.JaxprEqn, given: list[Value]) -> list[
     return [elements.apply(builder, name, dtype, *given)]
 
 
-def _options(eqn: core.JaxprEqn) -> dict[str, int]:
-    return {"y": eqn.params["y"]} if "y" in eqn.params else {}
+@functools.cache
+def _expansion(name: str, size: int, *static: int) -> core.ClosedJaxpr:
+    like = jax.ShapeDtypeStruct((size,), jnp.float32)
+    return jax.make_jaxpr(lambda x: EXPANSIONS[name](x, *static))(like)
 
 
 def _positions(shape: Shape) -> np.ndarray:

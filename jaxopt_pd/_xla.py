@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
+
+Carry = TypeVar("Carry")
 
 
 def token_of(x: ArrayLike, *others: jax.Array) -> jax.Array:
@@ -107,3 +109,18 @@ def shard_like(table: jax.Array, x: jax.Array) -> jax.Array:
     source = table != 0 if jnp.shape(table) == x.shape else _arrays.any_in_row(table)
     never, fill = unknown(jnp.zeros((), bool)), unknown(jnp.zeros((), x.dtype))
     return jnp.where(_arrays.over_rows(never & source, x), fill, x)
+
+
+def in_steps(
+    count: ArrayLike, size: int, turn: Callable[[jax.Array, Carry], Carry], carry: Carry
+) -> Carry:
+    """Runs `turn(start, carry)` for each `start` in `range(0, count, size)`.
+
+    It counts turns by ones. XLA drops a loop from 0 to a known 1 in longer strides.
+    """
+    turns = (jnp.asarray(count) + size - 1) // size
+    return _arrays.while_loop(
+        lambda x: x[0] < turns,
+        lambda x: (x[0] + 1, turn(x[0] * size, x[1])),
+        (jnp.int32(0), carry),
+    )[1]

@@ -9,7 +9,7 @@ from scipy import stats
 
 from jaxopt_pd import _random
 from jaxopt_pd.privacy import _noise
-from tests.helpers import assert_close, assert_identical
+from tests.helpers import assert_close, assert_identical, compile_for_a_cpu
 
 KEY = np.uint32([1, 2])
 
@@ -121,3 +121,24 @@ def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type, monke
             "32768]}", ""
         )
         assert_close(noised(split), expected)
+
+
+@pytest.mark.runs_long
+@pytest.mark.parametrize("kernels", [True, False])
+def test_each_way_draws_the_ciphers_noise_for_leaves_of_any_size(kernels):
+    key = np.asarray(_random.derive(SECRET, _random.Stream.NOISE))
+    leaves = [np.zeros(size, "f4") for size in (1, 129, 4100)]
+    ids = np.zeros(2100, np.int32)
+    draw = lambda key: (
+        [_noise.normal(key, x, scale=2) for x in leaves],
+        _noise.normal(key, np.zeros((len(ids), 3), "f4"), ids),
+    )
+    actual = compile_for_a_cpu(draw, key, kernels=kernels)(key)
+    words = _random.block(key, np.uint32([range(16)]), np.uint32([range(33)]).T)
+    high, low = (np.stack(words[i::2], -1).ravel() for i in (0, 1))
+    chance = ((high >> 1) * 2.0**31 + (low >> 1) + 0.5) / 2**63
+    draws = np.where(high & 1, 1, -1) * stats.norm.isf(chance)
+    assert_close(
+        actual,
+        ([2 * draws[: x.size] for x in leaves], np.tile(draws[:3], (len(ids), 1))),
+    )

@@ -130,3 +130,10 @@ def test_a_trick_lowers_its_cost(name, without, cost, monkeypatch):
     monkeypatch.setattr(_xla, name, without)
     jax.clear_caches()
     assert 0 < with_it < cost()
+
+
+@pytest.mark.runs_long
+@pytest.mark.parametrize("count", [0, 1, 4, 5])
+def test_a_loop_in_steps_takes_each(count):
+    run = jax.jit(lambda x: _xla.in_steps(count, 4, lambda i, x: x + 1 + i, x))
+    assert run(0) == sum(1 + i for i in range(0, count, 4))

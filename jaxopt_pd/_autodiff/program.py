@@ -57,12 +57,14 @@ class Program:
         They stay dense, for the stock optimizer that is likely to train them.
         """
         shape, found = self.shape(leaf), self._loose_routes[leaf]
-        is_looked_up = not all(route.is_constant for route in found)
+        direct = [route for route in found if not route.has_a_product]
         if math.prod(shape) >= LARGE:
-            read = sum(route.slice_size for route in found)
-            return is_looked_up or 0 < routes.WINDOWS * read <= math.prod(shape)
+            read = sum(route.slice_size for route in direct)
+            is_cut = 0 < routes.WINDOWS * read <= math.prod(shape)
+            return is_cut or not all(route.is_constant for route in found)
         is_tall = len(shape) > 1 and shape[0] > math.prod(shape[1:])
-        return is_looked_up and (is_tall or bool(self.routes[leaf]))
+        is_looked_up = not all(route.is_constant for route in direct)
+        return bool(self.routes[leaf]) or (is_tall and is_looked_up)
 
     def lookups(self, leaf: int) -> list[Use]:
         """The lookups of a leaf. Indexing by constants alone does not make a table."""

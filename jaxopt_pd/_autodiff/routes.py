@@ -34,6 +34,10 @@ class Route(NamedTuple):
     slice_size: int
     is_constant: bool = False
 
+    @property
+    def has_a_product(self) -> bool:
+        return any(name in _PRODUCTS for name in self.operations)
+
 
 class _Flow(NamedTuple):
     """The parameters that a value stands for, or that it is an activation."""

@@ -164,7 +164,7 @@ def table_optimizer(
                 check_gradient(path, part, param)
                 stages.check_before_a_rule(part)
             seen = _seen_by(impressions, path, len(tables))
-            shown = _arrays.replicated(seen.ids).ravel()
+            shown = _as_read(_arrays.replicated(seen.ids).ravel(), gradient)
             repeats = _repeats_of(shown, gradient.embedding, len(table.weight))
             batches.append(counts.Batch.of(seen, repeats, ledger))
         if scale_by_show:
@@ -271,6 +271,19 @@ def _takes_divisor(
     return any(0 in needed for needed in dataflow.ingredients(traced))
 
 
+def _as_read(ids: jax.Array, grads: FeatureTable) -> jax.Array:
+    """A -1 counts for the last row, if that has a gradient and no id of its own."""
+    last = layout.shape_of(grads.weight).shape[0] - 1
+
+    def touches(gradient: jax.Array | SparseRows) -> jax.Array:
+        if isinstance(gradient, SparseRows):
+            return (sparse_rows.terms_of(gradient).ids == last).any()
+        return (_kernels.gather(gradient, jnp.array([last])) != 0).any()
+
+    is_read = (touches(grads.weight) | touches(grads.embedding)) & ~(ids == last).any()
+    return jnp.where((ids == -1) & is_read, last, ids)
+
+
 def _repeats_of(ids: jax.Array, gradient: object, num_rows: int) -> _kernels.Repeats:
     """Those that the gradient has, if it turns out to list the same ids."""
     is_rows = isinstance(gradient, SparseRows)
@@ -325,7 +338,7 @@ def _with_new(
         draw,
         admitted.ids,
         None,
-        applied[1:] if applied else [],
+        [applied.new] if applied else [],
         [admitted.evictions],
         num_rows=num_rows,
         repeats=_kernels.Repeats.of_distinct(admitted.ids),
@@ -336,7 +349,7 @@ def _with_new(
     if length < min(len(ids), num_rows):  # Ids are shown that it cannot list.
         length += len(ids)
     parts = *sparse_rows.parts_of(step), Merged(ids, values).astype(step.dtype)
-    applied = applied and (applied[0], *written)
+    applied = applied and applied._replace(new=written[0])
     return sparse_rows.with_parts(
         step, parts, length=length, applied=applied, is_written=None
     )

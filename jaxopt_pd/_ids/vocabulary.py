@@ -218,11 +218,10 @@ def _for_chosen(
     size = min(_CHUNK, len(is_chosen))
     order, count = _kernels.compact(is_chosen, -(-len(is_chosen) // size) * size)
 
-    def turn(state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
-        start, carry = state
-        return start + size, step(carry, lax.dynamic_slice_in_dim(order, start, size))
+    def turn(start: jax.Array, carry: _Carry) -> _Carry:
+        return step(carry, lax.dynamic_slice_in_dim(order, start, size))
 
-    return _arrays.while_loop(lambda x: x[0] < count, turn, (jnp.int32(0), carry))[1]
+    return _xla.in_steps(count, size, turn, carry)
 
 
 def _flat(packed: jax.Array) -> jax.Array:

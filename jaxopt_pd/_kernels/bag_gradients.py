@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_pd import _arrays
+from jaxopt_pd import _arrays, _xla
 from jaxopt_pd._kernels import chunks, repeats, tables
 from jaxopt_pd._kernels.compiled import calls
 from jaxopt_pd._kernels.operation import Operation
@@ -37,17 +37,16 @@ def _add_in_chunks(
     room, size = chunks.in_chunks(len(ids), _arrays.row_size(table))
     order, count = repeats.compact(_arrays.in_range(ids, len(table)), room)
 
-    def turn(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        start, table = carry
+    def turn(start: jax.Array, table: jax.Array) -> jax.Array:
         at = lax.dynamic_slice_in_dim(order, start, size)
         rows = (
             terms.at(at).rows()
             if isinstance(terms, Pooled)
             else tables.gather(terms, at)
         )
-        return start + size, tables.add(table, tables.gather(ids, at, fill=-1), rows)
+        return tables.add(table, tables.gather(ids, at, fill=-1), rows)
 
-    return _arrays.while_loop(lambda x: x[0] < count, turn, (jnp.int32(0), table))[1]
+    return _xla.in_steps(count, size, turn, table)
 
 
 def _add_at_once(table: jax.Array, ids: jax.Array, terms: Pooled) -> jax.Array:

@@ -23,7 +23,7 @@ class Plus(NamedTuple):
     rows: jax.Array
 
 
-_Carry = tuple[jax.Array, list[Any], Any]  # the next slot, written tables, and results
+_Carry = tuple[list[Any], Any]  # the written tables, and the results
 Write = jax.Array | Plus | None
 Formula = Callable[
     [jax.Array, Any, list[jax.Array], list[jax.Array]], tuple[list[Write], Any]
@@ -164,16 +164,17 @@ def in_rounds(formula: Formula, given: Operands, num_rows: int) -> Updated:
         extras = [tables.gather(x, at) for x in given.per_entry]
         return _on_block(formula, given._replace(tables=current), ids, totals, extras)
 
-    def on_round(carry: _Carry) -> _Carry:
-        totals, stop = sums_from(carry[0]), jnp.minimum(carry[0] + size, count)
+    def on_round(first: jax.Array, carry: _Carry) -> _Carry:
+        totals = sums_from(first)
 
-        def turn(carry: _Carry) -> _Carry:
-            start, new, results = carry
-            _, new, block = on_chunk(start, new, totals)
-            paste = lambda x, rows: lax.dynamic_update_slice_in_dim(x, rows, start, 0)  # noqa: E731
-            return start + chunk, new, jax.tree.map(paste, results, block)
+        def turn(offset: jax.Array, carry: _Carry) -> _Carry:
+            def paste(x: jax.Array, rows: jax.Array) -> jax.Array:
+                return lax.dynamic_update_slice_in_dim(x, rows, first + offset, 0)
 
-        return _arrays.while_loop(lambda x: x[0] < stop, turn, carry)
+            _, new, block = on_chunk(first + offset, carry[0], totals)
+            return new, jax.tree.map(paste, carry[1], block)
+
+        return _xla.in_steps(jnp.minimum(size, count - first), chunk, turn, carry)
 
     zero = jnp.int32(0)
     _, like, block = on_chunk.eval_shape(
@@ -182,6 +183,7 @@ def in_rounds(formula: Formula, given: Operands, num_rows: int) -> Updated:
     new = [
         x if x is None else table for table, x in zip(given.tables, like, strict=True)
     ]
-    start = zero, new, _xla.scratch(block, room)
-    _, new, results = _arrays.while_loop(lambda x: x[0] < count, on_round, start)
+    new, results = _xla.in_steps(
+        count, size, on_round, (new, _xla.scratch(block, room))
+    )
     return Updated(distinct[:length], new, jax.tree.map(lambda x: x[:length], results))

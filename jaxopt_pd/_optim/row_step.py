@@ -76,7 +76,9 @@ class RowStep:
             num_rows=rows.num_rows,
             applies=applies and jnp.issubdtype(jnp.result_type(table), jnp.inexact),
         )
-        applied = None if new is None else (table, new)
+        applied = (
+            None if table is None or new is None else sparse_rows.Applied.of(table, new)
+        )
         parts = [change.astype(rows.dtype)]
         return sparse_rows.with_parts(rows, parts, seed=seed, applied=applied), list(
             state

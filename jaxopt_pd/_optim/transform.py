@@ -116,7 +116,9 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
         )
         weights = inputs.params or [None] * len(leaves)
         to_update = functools.partial(_to_update, _count_in(state))
-        steps = map(to_update, leaves, tree.flatten_up_to(steps), weights, found)
+        steps = map(
+            to_update, leaves, tree.flatten_up_to(steps), weights, found, before
+        )
         return tree.unflatten(steps), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -175,15 +177,18 @@ def _to_update(
     step: jax.Array,
     weights: jax.Array | None,
     found: Labels,
+    stage_before: str | None,
 ) -> jax.Array | SparseRows:
     descends = dataflow.DESCENDS in found or stages.STEP in found
     seed = None
     # An array that is still a gradient must not be rounded as a step.
-    if isinstance(leaf.source, SparseRows) or dataflow.DESCENDS in found:
+    if isinstance(leaf.source, SparseRows) or descends:
         if weights is None or half.is_half(weights):
             seed = leaf.seed(half.checksum(step, weights) if count is None else count)
     if isinstance(leaf.source, SparseRows) and seed is not None:
         seed += sparse_rows.shortcuts_of(leaf.source).seed
+    elif stage_before == stages.STEP and seed is not None:  # Its draws must be new.
+        seed += 2 * half.checksum(step)
     update = leaf.to_update(_arrays.widen(step), seed)
     later = [stage for stage in stages.AFTER_A_RULE if stage in found]
     return (

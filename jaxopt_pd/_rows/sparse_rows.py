@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
@@ -19,6 +20,22 @@ from jaxopt_pd._rows import entries, guard, listing
 from jaxopt_pd._rows.entries import Part
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.parts import Add, Bags, Ragged
+
+
+class Applied(NamedTuple):
+    """A table, and what it is once some rows have been added to it."""
+
+    old: jax.Array
+    new: jax.Array
+    trace: object
+
+    @classmethod
+    def of(cls, old: jax.Array, new: jax.Array) -> "Applied":
+        return cls(old, new, get_opaque_trace_state())
+
+    def serves(self, table: object) -> bool:
+        """Not within a later branch, whose other side would need the old table too."""
+        return table is self.old and self.trace == get_opaque_trace_state()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +48,7 @@ class Shortcuts:
     Attributes:
         parts: The entries, which add up to the rows.
         repeats: Those of the ids, if they have been found.
-        applied: A table, and what it is once the rows have been added to it.
+        applied: The sum with one table, if that has been made.
         token: No row is written before it is known.
         is_written: If given and False, there is no row to write.
         seed: As in `Listing`.
@@ -40,7 +57,7 @@ class Shortcuts:
 
     parts: tuple[Part, ...]
     repeats: Repeats | None = None
-    applied: tuple[jax.Array, jax.Array] | None = None
+    applied: Applied | None = None
     token: ArrayLike = np.False_
     is_written: jax.Array | None = None
     seed: ArrayLike = np.uint32(0)  # noqa: RUF009
@@ -173,8 +190,8 @@ class SparseRows(guard.Refusing):
         if isinstance(other, SparseRows):
             return _joined(self, other)
         applied = self._shortcuts and self._shortcuts.applied
-        if applied and other is applied[0]:
-            return applied[1]
+        if applied and applied.serves(other):
+            return applied.new
         table = jnp.asarray(other)
         if not jnp.issubdtype(table.dtype, jnp.inexact):
             table = table.astype(self.dtype)

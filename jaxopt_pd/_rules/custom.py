@@ -1,6 +1,7 @@
 """A user's own rule, from its formula for one row."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ import optax
 
 from jaxopt_pd._rules.bounds import Bounds
 from jaxopt_pd._rules.rule import Decay, SetTo, Stepped, build_rule
+from jaxopt_pd._types import TreeDef
 
 RowState = TypeVar("RowState")
 
@@ -63,8 +65,45 @@ def row_rule(
     for name, function in (("step", step), ("init", init)):
         if not callable(function):
             raise TypeError(f"{name} must be a function, got {function!r}.")
-    tree = jax.tree.structure(jax.eval_shape(init, jnp.ones(8)))
+    options = {"weight_decay": weight_decay, "bounds": bounds}
 
+    @functools.cache
+    def for_state(tree: TreeDef) -> optax.GradientTransformationExtraArgs:
+        return _build(learning_rate, step, init, tree, sets_weights, **options)
+
+    def for_params(
+        params: optax.Params | None,
+    ) -> optax.GradientTransformationExtraArgs:
+        """`init` shows the form of its state only on a row of the right width."""
+        rows = (
+            jax.ShapeDtypeStruct((math.prod(jnp.shape(w)[1:]),), jnp.float32)
+            for w in jax.tree.leaves(params)
+        )
+        states = (jax.eval_shape(init, row) for row in rows)
+        return for_state(jax.tree.structure(next(states, None)))
+
+    def update(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, optax.OptState]:
+        return for_params(params).update(updates, state, params, **extra_args)
+
+    for_params(None)  # It checks the settings.
+    return optax.GradientTransformationExtraArgs(
+        lambda params: for_params(params).init(params), update
+    )
+
+
+def _build(
+    learning_rate: optax.ScalarOrSchedule,
+    step: Callable[..., tuple[jax.Array, Any]],
+    init: Callable[[jax.Array], object],
+    tree: TreeDef,
+    sets_weights: bool,
+    **options: Any,
+) -> optax.GradientTransformationExtraArgs:
     def first(index: int, w: jax.Array) -> jax.Array:
         leaf = jax.tree.leaves(jax.vmap(init)(_flat(w)))[index]
         # Its dtype must not be weak, or the first step would change its type.
@@ -93,9 +132,8 @@ def row_rule(
         RowRuleState,
         {"rows": makers},
         learning_rate,
-        weight_decay=weight_decay,
-        bounds=bounds,
         reads_weights=True,
+        **options,
     )
 
 

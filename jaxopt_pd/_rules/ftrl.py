@@ -12,12 +12,11 @@ from jaxopt_pd._rules.rule import SetTo, Stepped, build_rule, per_element
 
 # Paddle adds this to both penalties, which keeps the denominator above zero.
 _FLOOR = 1e-10
-_WEAK = 2**-4  # of the threshold
 
 
 class FtrlState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    squared: optax.Params
+    squared: optax.Params  # with a minus sign for a weight that was given
     linear: optax.Params
 
 
@@ -44,15 +43,15 @@ def ftrl(
 
     Args:
         learning_rate: A number or a schedule of the global step. It scales the weights
-            themselves, not only their change.
+            that started from zero, not only their change.
         l1: The penalty `l1 * |w|`.
         l2: The penalty `l2 * w**2`.
         lr_power: At most 0. At -0.5 the rate falls as AdaGrad's does.
         beta: Damps the first steps, as in Keras.
         initial_accumulator: The first value of `squared`.
-        warm_start: Whether to start from the given weights: at a weight's first step,
-            `linear` is set so that the last formula gives it. With False, as in Paddle,
-            that step wipes the weight. From zeros the two agree.
+        warm_start: Whether to start from the given weights. Before each step of such a
+            weight, `linear` is set so that the last formula gives it. With False, as in
+            Paddle, its first step wipes it. From zeros the two agree.
 
     Returns:
         A transformation that takes dense or `SparseRows` gradients.
@@ -79,13 +78,15 @@ def ftrl(
         a, b, damping = (jnp.asarray(x, g.dtype) for x in (l1, l2, beta))
         paused = lr == 0
         g, lr = jnp.where(paused, 0, g), jnp.where(paused, 1, lr)
+        # From zeros, the formulas give no weight but 0 while `linear` is 0.
+        was_given = warm_start & (jnp.signbit(squared) | (linear == 0) & (w != 0))
+        squared = abs(squared)
         new = squared + g * g
         threshold, denominator = (
             a + _FLOOR,
             (power(new) + damping) / lr + 2 * (b + _FLOOR),
         )
-        # The formulas give no weight but 0 for this state, so any other was given.
-        is_given = (linear == 0) & (w != 0) & warm_start
+        is_given = was_given & (w != 0)
         pull = w * denominator - g
         linear = jnp.where(
             is_given,
@@ -93,13 +94,14 @@ def ftrl(
             linear + g - (power(new) - power(squared)) / lr * w,
         )
         excess = jnp.clip(linear, -threshold, threshold) - linear
-        # Beside the threshold, `linear` would lose the digits of a weak pull. Such a
-        # weight takes its step, and counts as given at the next one too.
+        # Beside the threshold, `linear` would lose the digits of a weak pull.
         stays = is_given & ((pull < 0) == (w < 0))
-        is_weak = stays & (abs(pull) < _WEAK * threshold)
         target = jnp.where(stays, w, 0) + jnp.where(stays, -g, excess) / denominator
-        linear = jnp.where(is_weak | (is_given & paused), 0, linear)
-        return SetTo(jnp.where(paused, w, target)), new, linear
+        return (
+            SetTo(jnp.where(paused, w, target)),
+            jnp.where(was_given, -new, new),
+            linear,
+        )
 
     def first_squared(w: jax.Array) -> jax.Array:
         return jnp.full(w.shape, initial_accumulator, w.dtype)

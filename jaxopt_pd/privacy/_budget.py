@@ -19,7 +19,8 @@ _WRONG_BATCH = (
     "Take batches from plan.batches(state), with the latest state, and use each once"
     " and in order. Clip each line of a batch once: sampled negatives and several tasks"
     " go inside the loss of one example, a user's examples stay in one line, for"
-    " per_user_grad, and a batch that is split over devices needs axis_name=."
+    " per_user_grad, and a batch that is split over devices needs axis_name=. Take the"
+    " gradients at the latest params, and do no arithmetic on them or their sum."
 )
 
 
@@ -55,7 +56,7 @@ class Budget(Counter):
 
     def init(self, key: chex.PRNGKey | None) -> PlannedState:
         key = _keys.for_a_run(key)
-        _keys.uses_of(key).inits += 1
+        _keys.note_a_run(key)
         plan = {self.name: jnp.array(self.noise_multiplier, jnp.float32)}
         return PlannedState(key, jnp.zeros((), jnp.int32), plan)
 
@@ -151,8 +152,6 @@ class Budget(Counter):
                 )
             start = count
         start = _checks.integer("start", start, 0, self.steps)
-        if start == 0:
-            _keys.note_a_start(key)
         return key, range(start, self.steps)
 
 

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
 from jaxopt_pd._rows import collectives
 from jaxopt_pd._rows.guard import Guarded
 from jaxopt_pd._types import TreeDef
 from jaxopt_pd.privacy._deferred import NoisedRows
+from jaxopt_pd.privacy._forms import WITNESS
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -29,6 +31,7 @@ class ClippedSum(
     draws: list[jax.Array | None]  # of a deferred table, when it was first read
     noised: list[NoisedRows | None]
     tag: jax.Array | None  # the sum of the shares of a plan's mask
+    witness: ArrayLike
     tree: TreeDef
     is_masked: bool
     l2_norm_clip: float | None = None
@@ -50,11 +53,16 @@ class ClippedSum(
             draws=jax.tree.map(jnp.minimum, self.draws, other.draws),
             noised=jax.tree.map(lambda *xs: jnp.concatenate(xs), *pairs),
             tag=jnp.add(*tags) if len(tags) == 2 else None,
+            witness=jnp.where(other.is_unchanged(), self.witness, 0),
             is_masked=self.is_masked and other.is_masked,
             devices=jnp.maximum(self.devices, other.devices),
         )
 
     __radd__ = __add__
+
+    def is_unchanged(self) -> jax.Array:
+        """Whether no arithmetic has acted on it, or on its examples' gradients."""
+        return jnp.asarray(self.witness == WITNESS * jnp.float32(self.devices))
 
     def check_clip(self, l2_norm_clip: Any) -> None:
         if _checks.is_traced(l2_norm_clip) or float(l2_norm_clip) != self.l2_norm_clip:

@@ -18,7 +18,7 @@ from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd.privacy import _mask, _norms
 from jaxopt_pd.privacy._array_like import plain
 from jaxopt_pd.privacy._clipped_sum import ClippedSum
-from jaxopt_pd.privacy._forms import ExampleFactors, ExampleRows, Form
+from jaxopt_pd.privacy._forms import WITNESS, ExampleFactors, ExampleRows, Form
 from jaxopt_pd.privacy._mask import Mask
 
 
@@ -104,7 +104,10 @@ def clip_and_sum(
     masks = [x.mask if isinstance(x, Form) else None for x in given]
     masks = [mask if own is None else own for own in masks]
     tag = None if has_a_replaced_leaf(given) else _mask.tag_of(masks)
-    return ClippedSum(sums, draws, noised, tag, tree, all(m is not None for m in masks))
+    is_masked, witness = all(m is not None for m in masks), WITNESS
+    for form in (x for x in given if isinstance(x, Form)):
+        witness = jnp.where(jnp.all(form.witness == WITNESS), witness, 0)
+    return ClippedSum(sums, draws, noised, tag, witness, tree, is_masked)
 
 
 def has_a_replaced_leaf(leaves: list[object]) -> bool:

@@ -6,6 +6,8 @@ Each form has the `mask` that it was taken with, under which padding is already 
 import dataclasses
 
 import jax
+import numpy as np
+from jax.typing import ArrayLike
 
 from jaxopt_pd._rows import entries
 from jaxopt_pd._rows.guard import Guarded
@@ -18,6 +20,8 @@ _ADVICE = (
     "per-example gradients go to jaxopt_pd.privatize, dpsgd or lazy_dpsgd, first in the"
     " chain, since nothing may act on them before the clip"
 )
+# A map that picks out the floats passes the guard, but changes this leaf with them.
+WITNESS = np.float32(1 + 2**-10)
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -34,6 +38,7 @@ class ExampleRows(Guarded, static=("num_rows",), advice=_ADVICE):
     draws: jax.Array | None = None
     noised: NoisedRows | None = None
     mask: jax.Array | Mask | None = None
+    witness: ArrayLike = WITNESS
 
     @property
     def ids(self) -> jax.Array:
@@ -59,6 +64,7 @@ class ExampleFactors(Guarded, advice=_ADVICE):
     left: jax.Array
     right: jax.Array
     mask: jax.Array | Mask | None = None
+    witness: ArrayLike = WITNESS
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,6 +77,7 @@ class ExampleDense(ReadsAsArray, Guarded, advice=_ADVICE):
 
     array: jax.Array
     mask: jax.Array | Mask | None = None
+    witness: ArrayLike = WITNESS
 
 
 Form = ExampleRows | ExampleFactors | ExampleDense

@@ -22,8 +22,7 @@ _INSECURE = b"this key protects nobody"
 class Uses:
     """What a key has served in this process. Only refusals rest on it."""
 
-    inits: int = 0
-    starts: int = 0  # of batches, from the first step
+    has_a_run: bool = False
     selections: set[bytes] = dataclasses.field(default_factory=set)
 
 
@@ -148,13 +147,13 @@ def uses_of(key: jax.Array | np.ndarray) -> Uses:
     return Uses() if _checks.is_traced(key) else _USES.get(digest(key), Uses())
 
 
-def note_a_start(key: jax.Array | np.ndarray) -> None:
-    """A second `init` alone may be for a restore, and a second start for a look."""
+def note_a_run(key: jax.Array | np.ndarray) -> None:
     uses = uses_of(key)
-    if uses.starts and uses.inits > 1:
+    if uses.has_a_run:
         raise ValueError(
-            "key has served another run: tx.init was called twice with it, and its"
-            " batches start again. The two would have the same noise, and their"
-            " difference none. Leave key out, and each tx.init draws its own."
+            "key has served another run: tx.init was called with it before. The two"
+            " would have the same noise, and their difference none. Leave key out, and"
+            " each tx.init draws its own. For the target of a restore, call"
+            " jax.eval_shape(tx.init, params)."
         )
-    uses.starts += 1
+    uses.has_a_run = True

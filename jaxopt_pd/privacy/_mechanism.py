@@ -92,6 +92,12 @@ class Mechanism:
                 " norm does, the guarantee is void. Move it after privatize."
             )
         _conditions.check_axes(self.batch_axes, leaves, total.sums, object_to)
+        if total.tag is not None:  # With another tag, a plan does not take the step.
+            is_fit = total.is_unchanged()
+            for table, draws in zip(leaves, total.draws, strict=True):
+                # A read of older params has drawn noise that cannot be stored.
+                is_fit &= True if draws is None else draws == table.draws
+            total = dataclasses.replace(total, tag=total.tag + jnp.uint32(~is_fit))
         if self.axis_name is not None:
             total = self._over_devices(total, self.axis_name)
         is_secret = self.key is None or _random.is_secret(self.key)

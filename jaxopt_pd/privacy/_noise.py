@@ -14,7 +14,7 @@ from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from numpy.polynomial import Chebyshev, Polynomial
 
-from jaxopt_pd import _arrays, _checks, _kernels, _random
+from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
 
 _DRAWS_A_BLOCK = 8
 # In blocks of ChaCha20: what fills a vector of a kernel, and the two lengths of run in
@@ -127,16 +127,14 @@ def _in_runs(
     size = max((_SHORT_RUN if length * blocks <= _SHORT_RUN else _RUN) // blocks, 1)
     rows = jnp.pad(rows, (0, -length % size))
 
-    def turn(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        start, draws = carry
+    def turn(start: jax.Array, draws: jax.Array) -> jax.Array:
         run = _at_once(
             key, lax.dynamic_slice_in_dim(rows, start, size), scale, width=width
         )
-        return start + size, lax.dynamic_update_slice_in_dim(draws, run, start, 0)
+        return lax.dynamic_update_slice_in_dim(draws, run, start, 0)
 
-    start = jnp.int32(0), jnp.zeros((len(rows), width), scale.dtype)
-    stop = length if count is None else count
-    return _arrays.while_loop(lambda x: x[0] < stop, turn, start)[1][:length]
+    blank = jnp.zeros((len(rows), width), scale.dtype)
+    return _xla.in_steps(length if count is None else count, size, turn, blank)[:length]
 
 
 def _each_once(

@@ -142,7 +142,7 @@ def _choose_form(
         )
     uses = [use for use in program.uses[index] if use.operation != "stop_gradient"]
     shape = program.shape(index)
-    if shape and not program.whole_reads(index):
+    if shape and shape[0] and not program.whole_reads(index):
         advice.warn_if_rows_are_long(program, index, name, examples)
         return ExampleRows
     if len(shape) == 2 and all(use.read for use in uses):

@@ -244,12 +244,19 @@ def test_the_large_matrices_of_a_classifier_are_no_tables():
 def test_small_tables_are_sparse_after_a_function_and_layers_stay_dense():
     def loss(p, ids, x):
         logits = (x @ p["kernel"] + p["bias"][None])[jnp.arange(3), ids]
-        halves = p["large"][:512].sum() * p["large"][512:].sum()
+        gates = p["large"] @ jnp.ones(512)
+        halves = p["large"][:512].sum() * (gates[:512] * gates[512:]).sum()
+        logits += jax.vmap(lambda x, i: (p["head"] @ x)[i])(x, ids)
         rows = (p["table"] @ p["projection"])[ids].sum() + jnp.exp(p["weight"])[ids]
         return (logits + rows).sum() + halves + p["places"][:4].sum()
 
     shapes = {"table": (100, 4), "weight": (100,), "projection": (4, 4), "bias": (9,)}
-    shapes |= {"kernel": (5, 9), "large": (1024, 512), "places": (100, 4)}
+    shapes |= {
+        "kernel": (5, 9),
+        "large": (1024, 512),
+        "places": (100, 4),
+        "head": (32, 5),
+    }
     params = {name: struct(*shape) for name, shape in shapes.items()}
     grads = jax.eval_shape(jpd.grad(loss), params, np.arange(3), struct(3, 5))
     assert {name for name in shapes if is_rows(grads[name])} == {"table", "weight"}

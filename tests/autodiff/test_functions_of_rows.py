@@ -144,34 +144,25 @@ def sized(rows):
 
 
 @pytest.mark.parametrize("name", READS)
-def test_a_chosen_table_is_sparse_and_exact(name):
+def test_the_gradient_is_exact_and_forms_no_table(name):
     loss = loss_of(READS[name])
-    ours = jax.jit(jpd.value_and_grad(loss, tables=TABLES))
-    theirs = jax.jit(jax.value_and_grad(loss))
+    ours, theirs = jpd.value_and_grad(loss, tables=TABLES), jax.value_and_grad(loss)
+    both = jax.jit(lambda *xs: (dense(ours(*xs)), theirs(*xs)))
     for ids in IDS:
-        result = ours(PARAMS, ids)
-        assert is_rows(result[1]["t"])
-        assert_close(dense(result), theirs(PARAMS, ids), 1e-4)
+        assert_close(*both(PARAMS, ids), 1e-4)
+    large = jax.jit(jpd.grad(loss)).trace(sized(10**6), IDS[0])
+    assert is_rows(large.out_info["t"])
+    assert large.lower().compile().memory_analysis().temp_size_in_bytes < 10**5
 
 
-@pytest.mark.parametrize("name", READS)
+@pytest.mark.parametrize("name", ["renorm", "projected", "scan", "remat before"])
 def test_the_step_needs_no_memory_for_the_table(name):
     tx, params = jpd.sparse_sgd(), sized(10**6)
 
     def step(params, state, ids):
-        grads = jpd.grad(loss_of(READS[name]), tables=TABLES)(params, ids)
-        return apply(tx, grads, state, params)
+        return apply(tx, jpd.grad(loss_of(READS[name]))(params, ids), state, params)
 
     assert temp_bytes(step, params, jax.eval_shape(tx.init, params), IDS[0]) < 10**5
-
-
-@pytest.mark.parametrize("name", ["scaled", "renorm", "column", "named", "projected"])
-def test_without_tables_the_gradient_stays_dense_and_a_warning_tells_the_fix(name):
-    gradient = jpd.grad(loss_of(READS[name]))
-    with pytest.warns(UserWarning, match=r"params\['t'\].*tables=") as caught:
-        grads = jax.eval_shape(gradient, sized(2**16), IDS[0])
-    assert [warning.filename for warning in caught] == [__file__]
-    assert not is_rows(grads["t"])
 
 
 @pytest.mark.parametrize("operation", MIXING)

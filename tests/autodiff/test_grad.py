@@ -64,14 +64,14 @@ SPARSE = {
     ),
     "remat": lambda t, i: jax.checkpoint(lambda t: jnp.tanh(t[i]))(t),
     "custom": lambda t, i: jax.nn.relu(doubled_gradient(t[i])),
+    "scaled": lambda t, i: (2 * t)[i],
+    "window": lambda t, i: lax.dynamic_slice_in_dim(t, i[0], 2),
     "frozen": lambda t, i: t[i] * lax.stop_gradient(t).mean(),
 }
 DENSE = {
     "penalty": lambda t, i: t[i] + (t**2).sum(),
     "tied": lambda t, i: t[i] @ t.T,
-    "scaled": lambda t, i: (2 * t)[i],
     "other axis": lambda t, i: t[:, i % 3],
-    "window": lambda t, i: lax.dynamic_slice_in_dim(t, i[0], 2),
     "constant row": lambda t, i: t[2],
     "custom": lambda t, i: doubled_gradient(t)[i],
     "scanned over": lambda t, i: lax.map(lambda row: row[i[0]], t),

@@ -230,3 +230,21 @@ def test_more_clicks_than_shows_are_refused_or_count_nothing():
     state = EAGER.init(jpd.FeatureTable.zeros(2, DIM))
     with pytest.raises(ValueError, match="click must be at most the shows"):
         jpd.with_feature_stats(state, show=[1, 1], click=[0, 2])
+
+
+@pytest.mark.parametrize("grad", [jax.grad, jpd.grad])
+@pytest.mark.parametrize(("read", "shows"), [(lambda t, i: t[i], 2), (jpd.lookup, 0)])
+def test_the_last_row_earns_a_vector_if_the_model_reads_it_for_unknown_ids(
+    grad, read, shows
+):
+    tx, rows = (
+        jpd.ctr_optimizer(jax.random.key(0), threshold=2.0),
+        jnp.array([-1, 0, -1]),
+    )
+    table = jpd.FeatureTable.zeros(4, 2)
+    grads = grad(lambda t: sum(read(x, rows).sum() for x in t))(table)
+    table, state = apply(
+        tx, grads, tx.init(table), table, impressions=jpd.Impressions(rows, 1)
+    )
+    assert jpd.feature_stats(state).show.tolist() == [1, 0, 0, shows]
+    assert table.embedding[-1].any() == bool(shows)

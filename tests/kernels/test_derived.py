@@ -44,6 +44,7 @@ def moves_and_sums(np, x):
         np.where(x > x.mean(), np.dot(x, x), np.clip(x, -0.5, 0.5)),
         (x > 0).all() | (x > 2).any(),
         (4 * x).astype("int32") << 3 >> 1,
+        (lambda n: abs(n) + np.sign(n) * n**2)((4 * x).astype("int32")),
     ]
 
 
@@ -68,10 +69,11 @@ def test_casts_round_to_the_nearest_even(dtype):
 def test_branches_and_loops():
     def function(x):
         halved = lambda: lax.fori_loop(0, 3, lambda i, y: y / 2 + i, x)
-        return [lax.cond(x[0] > 0, halved, lambda: -x)]
+        either = lambda flag: lax.cond(flag, halved, lambda: -x)
+        return [either(x[0] > 0), jax.vmap(either)(x[:1] > 0)[0]]
 
     expected = np.where(X[1:, :1] > 0, X[1:] / 8 + 2.5, -X[1:])
-    assert_close(by_kernel(function, X[1:]), expected)
+    assert_close(by_kernel(function, X[1:]), [expected] * 2, equal_nan=True)
 
 
 TABLE = np.float32(RNG.normal(size=(4000, 16)))

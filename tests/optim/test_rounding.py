@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_identical, jit_apply
+from tests.helpers import apply, assert_close, assert_identical, jit_apply
 
 KEY = jax.random.key(0)
 ROUND = jpd.round_stochastically(KEY)
@@ -133,3 +133,10 @@ def test_state_inside_sparse_is_float32_and_old_state_still_trains():
     for state, total in ((tx.init(table), 500.1), (old, 256), (migrated, 500.1)):
         _, state = jax.lax.fori_loop(0, 500, step, (table, state))
         assert abs(float(state[0].sum_of_squares[0]) - total) < 0.01
+
+
+def test_a_dense_step_that_sparse_scales_after_the_rule_is_rounded_again():
+    tx = optax.chain(jpd.sparse_sgd(1.0), jpd.sparse(optax.scale(1e-3)))
+    w = jnp.ones(20_000, jnp.bfloat16)
+    new, _ = jit_apply(tx, w, tx.init(w), w)
+    assert_close(np.float64(new).mean(), 0.999, 1e-4, atol=0)

@@ -94,11 +94,10 @@ def test_one_secret_key_serves_one_run():
     carry = start("dpsgd", key)
     assert_identical(batches(carry[1]), batches(key))
     saved = flax.serialization.to_bytes(run("dpsgd", carry, batches(key)[:1]))
-    again = start("dpsgd", key)
-    assert len(batches(flax.serialization.from_bytes(again, saved)[1])) == 2
-    for given in (again[1], key):
-        with pytest.raises(ValueError, match="has served another run"):
-            PLAN.batches(given)
+    target = jax.eval_shape(lambda: start("dpsgd", key))
+    assert len(batches(flax.serialization.from_bytes(target, saved)[1])) == 2
+    with pytest.raises(ValueError, match="has served another run"):
+        start("dpsgd", key)
 
 
 @pytest.mark.parametrize("key", [JAX_KEY, jax.random.PRNGKey(0), KEY[:7], 0])

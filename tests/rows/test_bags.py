@@ -469,3 +469,14 @@ def test_one_carry_holds_every_form():
     for make in (grad, lambda: tx.update(grad(), tx.init(TABLE), TABLE)[0]):
         last = lax.fori_loop(0, 2, lambda *_, make=make: make(), blank)
         assert_close(last.to_dense(), make().to_dense(), 1e-4)
+
+
+def test_a_branch_that_only_applies_the_update_copies_no_table():
+    tx = RULES["adam"]
+
+    def step(table, state):
+        updates, state = tx.update(jpd.grad(loss_of(SUM))(table, IDS), state, table)
+        is_good = jnp.isfinite(jpd.global_norm(updates))
+        return lax.cond(is_good, lambda: table + updates, lambda: table), state
+
+    assert temp_bytes(step, LARGE, jax.eval_shape(tx.init, LARGE)) < 3 * 10**6

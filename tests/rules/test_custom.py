@@ -65,3 +65,10 @@ def test_a_faulty_formula_is_named(step, init, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tx = jpd.row_rule(0.1, step, init)
         tx.update(table, tx.init(table), table)
+
+
+def test_init_may_need_the_width_of_the_table():
+    step = lambda g, w, lr, m: (-lr * (m @ g.reshape(3, 3)).ravel(), m)
+    tx, table = jpd.row_rule(1.0, step, lambda w: w.reshape(3, 3)), jnp.ones((4, 9))
+    new, _ = apply(tx, jpd.SparseRows([1], jnp.ones((1, 9)), 4), tx.init(table), table)
+    assert new[:, 0].tolist() == [1, -2, 1, 1]

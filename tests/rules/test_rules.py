@@ -180,3 +180,13 @@ def test_uniform_rows():
 def test_bad_settings_fail_at_the_call(call, name):
     with pytest.raises((TypeError, ValueError), match=name):
         call()
+
+
+def test_a_schedule_of_ftrl_does_not_scale_the_given_weights():
+    rates = [0.001, 0.02, 0.1]
+    tx, w = jpd.ftrl(lambda step: jnp.array(rates)[step], beta=1.0), jnp.ones(1)
+    state, expected = tx.init(w), 1.0
+    for step, rate in enumerate(rates, 1):
+        w, state = apply(tx, jnp.full(1, 0.5), state, w)
+        expected -= rate * 0.5 / (1 + 0.5 * step**0.5)
+    assert_close(w, [np.full(1, expected)], 1e-6)

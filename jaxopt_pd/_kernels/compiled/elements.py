@@ -162,6 +162,12 @@ def apply(builder: Builder, name: str, dtype: np.dtype, *given: Value) -> Value:
     again = functools.partial(apply, builder)
     if name == "select_n" and x.type.element.width == 1:
         return builder.select(x, given[2], given[1])
+    if name == "select_n":
+        result = given[1]
+        for number, case in enumerate(given[2:], 1):
+            is_chosen = builder.icmp_signed("==", x, _filled(builder, x, number))
+            result = builder.select(is_chosen, case, result)
+        return result
     if dtype in _HALVES:
         raise Unavailable
     if name in _COMPARISONS:
@@ -187,6 +193,8 @@ def apply(builder: Builder, name: str, dtype: np.dtype, *given: Value) -> Value:
         return getattr(builder, (_ARITHMETIC | _BITWISE)[name])(*given)
     if name == "neg":
         return builder.fneg(x) if is_float else builder.sub(x.type(None), x)
+    if name == "abs" and not is_float:
+        return again("max", dtype, x, again("neg", dtype, x))
     if name == "div" and is_float:
         return builder.fdiv(*given)
     if name in _FUNCTIONS and is_float:

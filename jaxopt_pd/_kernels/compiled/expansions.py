@@ -85,6 +85,7 @@ def _integer_pow(x: jax.Array, y: int) -> jax.Array:
 
 EXPANSIONS: dict[str, Callable[..., jax.Array]] = {
     "exp": _exp,
+    "exp2": lambda x: _exp(x * math.log(2)),
     "expm1": _expm1,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: abs(x) < jnp.inf,

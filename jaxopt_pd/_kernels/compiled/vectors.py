@@ -77,9 +77,13 @@ def _equation(builder: Builder, eqn: core.JaxprEqn, given: list[Value]) -> list[
         return [_reduce(builder, _REDUCTIONS[name], terms, result)]
     if name == "dot_general" and {x.dtype for x in types} == {result.dtype}:
         return [_product(builder, eqn, given)]
-    if name in EXPANSIONS and all(x.dtype == jnp.float32 for x in types):
+    if name in ("integer_pow", "sign") or (
+        name in EXPANSIONS and types[0].dtype == jnp.float32
+    ):
         power = [params["y"]] if name == "integer_pow" else []
-        return translate(builder, _expansion(name, result.size, *power), given)
+        return translate(
+            builder, _expansion(name, result.size, types[0].dtype, *power), given
+        )
     if name not in (*_borrowed.ELEMENTWISE, "bitcast_convert_type"):
         raise Unavailable
     if name == "bitcast_convert_type":
@@ -99,8 +103,8 @@ def _equation(builder: Builder, eqn: core.JaxprEqn, given: list[Value]) -> list[
 
 
 @functools.cache
-def _expansion(name: str, size: int, *static: int) -> core.ClosedJaxpr:
-    like = jax.ShapeDtypeStruct((size,), jnp.float32)
+def _expansion(name: str, size: int, dtype: np.dtype, *static: int) -> core.ClosedJaxpr:
+    like = jax.ShapeDtypeStruct((size,), dtype)
     return jax.make_jaxpr(lambda x: EXPANSIONS[name](x, *static))(like)
 
 

@@ -9,7 +9,7 @@ import pytest
 from jax.interpreters import mlir
 
 import jaxopt_pd as jpd
-from jaxopt_pd._kernels import operation, primitive
+from jaxopt_pd._kernels import operation, primitive, row_update
 
 REFERENCE = pathlib.Path(__file__).parent / "reference"
 # A mark overrides the filters of pyproject.toml, so it repeats their one exception.
@@ -78,8 +78,13 @@ def draw_ids(seed, size, num_rows):
 
 def compile_as_on_accelerators(function, *arguments):
     """For the CPU, but with the sorts and the sums of accelerators."""
-    rule = primitive.lowering(operation._on_an_accelerator, multiple_results=True)
-    rules = ((operation.operation_p, rule),)
+    rules = tuple(
+        (p, primitive.lowering(module._on_an_accelerator, multiple_results=True))
+        for p, module in (
+            (operation.operation_p, operation),
+            (row_update.update_p, row_update),
+        )
+    )
     options = mlir.LoweringParameters(override_lowering_rules=rules)
     traced = jax.jit(function).trace(*arguments)
     return traced.lower(_private_parameters=options).compile()

@@ -363,7 +363,8 @@ def _shows(batch: counts.Batch, table: FeatureTable) -> SparseRows:
 
 def _drop_unearned(grads: FeatureTable, ledger: counts.Ledger) -> FeatureTable:
     def has_none(ids: jax.Array) -> jax.Array:
-        return counts.Tags.unpack(_kernels.read(ledger.tags, ids)).has_embedding == 0
+        flags = counts.Tags.unpack(_kernels.read(ledger.tags, ids)).has_embedding
+        return _xla.compute_ids_once(flags, jnp.maximum(ids, -1)) == 0
 
     gradient = grads.embedding
     if isinstance(gradient, SparseRows):

@@ -194,6 +194,12 @@ def _on_a_cpu(
     return choice.first_that_runs(context, compiled, plain)
 
 
+def _on_an_accelerator(
+    context: mlir.LoweringRuleContext, *, update: _Update
+) -> Callable[..., list[jax.Array]]:
+    return functools.partial(_definition, update=update)
+
+
 def _result_types(*types: Any, update: _Update) -> list[jax.core.ShapedArray]:
     given, _ = update.inputs.unflatten(types)
     writes, results = update.kept([var.aval for var in update.jaxpr.outvars])
@@ -225,7 +231,7 @@ update_p = primitive.define(
     eagerly=_definition,
     result_type=_result_types,
     on_a_cpu=_on_a_cpu,
-    elsewhere=lambda _, update: functools.partial(_definition, update=update),
+    elsewhere=_on_an_accelerator,
     batch=functools.partial(primitive.batch, _definition),
     jvp=functools.partial(primitive.jvp, _definition),
 )

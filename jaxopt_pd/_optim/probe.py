@@ -50,7 +50,8 @@ class Probe:
         """Refuses what would be wrong. Gives the findings on the way to each step."""
         grads, _, params, blocks = self.inputs
         whole = [
-            x.shape.shape[0] if x.block.ids is not None else None for x in self.leaves
+            x.shape.shape[0] if x.block.ids is not None and x.block.ids.size else None
+            for x in self.leaves
         ]
         if any(whole):
             refusals.check_alike(self.trace(whole), self.trace([None] * len(whole)))

@@ -159,14 +159,14 @@ def _by_kernel(
     size = max(_VECTOR // max(blocks, 1), 1)
 
     def on_some(rows: jax.Array, key: jax.Array, scale: jax.Array) -> list[jax.Array]:
-        words = _random.block(key, lax.iota(np.uint32, blocks)[None], rows.T)
+        words = _random.block(key, lax.iota(np.uint32, blocks)[None], rows[:, None])
         pairs = zip(words[::2], words[1::2], strict=True)
         draws = jnp.stack([scale * normal_of(*pair, scale.dtype) for pair in pairs], -1)
-        return [lax.collapse(draws, 1)[None, :, :width]]
+        return [lax.collapse(draws, 1)[:, :width]]
 
-    groups = jnp.pad(rows, (0, -len(rows) % size)).reshape(-1, size)
-    (draws,) = _kernels.compiled_for_each_row(on_some, [groups], [key, scale])
-    return lax.collapse(draws, 0, 2)[: len(rows)]
+    padded = jnp.pad(rows, (0, -len(rows) % size))
+    (draws,) = _kernels.compiled_for_each_row(on_some, [padded], [key, scale], size)
+    return draws[: len(rows)]
 
 
 _by_row = _kernels.Operation(_at_once, compiled=_by_kernel, on_a_cpu=_in_runs)

@@ -25,14 +25,15 @@ _CACHE_BYTES = 2**19
 class Input(NamedTuple):
     role: Role
     array: jax.Array  # for an id or a sum, those of which it is made
+    size: int = 1  # rows at a time
 
 
-def _one_row(role: Role, array: jax.Array) -> Any:
+def _one_row(role: Role, array: jax.Array, size: int = 1) -> Any:
     kind: Any = jax.typeof(array)
     if role == Role.SHARED:
         return kind
     dtype = jnp.float32 if role == Role.SUM else kind.dtype
-    return kind.update(shape=(1, *kind.shape[1:]), dtype=np.dtype(dtype))
+    return kind.update(shape=(size, *kind.shape[1:]), dtype=np.dtype(dtype))
 
 
 def _place(operands: list[jax.Array], array: jax.Array | None) -> int:
@@ -53,7 +54,7 @@ def _derive(
     require(not jaxpr.effects)
     ports = tuple(
         Port(role, -1 if role == Role.ID else _place(operands, array))
-        for (role, array), is_used in zip(inputs, used, strict=True)
+        for (role, array, _), is_used in zip(inputs, used, strict=True)
         if is_used
     )
     return core.ClosedJaxpr(jaxpr, traced.consts), ports
@@ -103,7 +104,7 @@ def update(
     require(calls.is_list(ids, *[sources] * (sources is not None)))  # pyright: ignore[reportArgumentType]
     operands = [ids, token]
     formula, ports = _derive(function, inputs, operands)
-    vectors = next((array for role, array in inputs if role == Role.SUM), None)
+    vectors = next((array for role, array, _ in inputs if role == Role.SUM), None)
     if (terms := _terms(vectors, operands, weights)) is None:
         sources = weights = None
     in_place = {_place(operands, table): i for i, table in enumerate(written)}
@@ -168,10 +169,13 @@ def pool(
 
 
 def each(
-    function: OnRow, by_row: Sequence[jax.Array], shared: Sequence[jax.Array]
+    function: OnRow,
+    by_row: Sequence[jax.Array],
+    shared: Sequence[jax.Array],
+    size: int = 1,
 ) -> list[jax.Array]:
-    """`function(*rows, *shared)`, for each row in turn."""
-    inputs = [Input(Role.BY_ROW, x) for x in by_row]
+    """`function(*rows, *shared)`, on `size` rows at a time. That must divide them."""
+    inputs = [Input(Role.BY_ROW, x, size) for x in by_row]
     inputs += [Input(Role.SHARED, x) for x in shared]
     operands: list[jax.Array] = []
     formula, ports = _derive(function, inputs, operands)
@@ -179,4 +183,8 @@ def each(
     outputs = tuple(Port(Role.BY_ROW, i) for i in range(len(results)))
     number = choice.number_of_loop("each", Loop(formula, ports, outputs, None, False))
     pieces = calls.count_pieces(len(by_row[0]), results[0])
-    return list(calls.call("each", operands, results, number, pieces=pieces))
+    return list(
+        calls.call(
+            "each", operands, results, number, len(by_row[0]) // size, pieces=pieces
+        )
+    )

@@ -87,7 +87,7 @@ def run_loop(frame: int, start: int, stop: int, lists: tuple[int, ...]) -> None:
 
 
 def each(frame: int, piece: int, pieces: int) -> int:
-    start, stop = share(result(frame, 0).length, piece, pieces)
+    start, stop = share(setting(frame, 1), piece, pieces)
     run_loop(frame, start, stop, (0, 0, 0, 0, 0))
     return 1
 

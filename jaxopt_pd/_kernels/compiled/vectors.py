@@ -58,6 +58,8 @@ def _equation(builder: Builder, eqn: core.JaxprEqn, given: list[Value]) -> list[
         return given
     if name in _CALLS:
         return translate(builder, params.get("jaxpr") or params["call_jaxpr"], given)
+    if name == "operation":
+        return translate(builder, params["ways"].traced, given)
     if name == "cond" and not params.get("branches_platforms"):
         return _branch(builder, params["branches"], given[0], given[1:])
     if name == "scan":

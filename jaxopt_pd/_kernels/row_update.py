@@ -98,7 +98,7 @@ class _Update:
         outputs: Of the formula.
         num_rows: Of each table.
         wanted: For the distinct ids, and for each output of the formula.
-        is_pruned: Whether JAX has said what is wanted. In a `while_loop` it does not.
+        is_pruned: Whether JAX has said what is wanted. In a loop it may not.
     """
 
     jaxpr: core.Jaxpr
@@ -210,9 +210,8 @@ def _result_types(*types: Any, update: _Update) -> list[jax.core.ShapedArray]:
     return update.flat(Updated(given.ids, new, jax.tree.map(listed, results)))
 
 
-def _prune(
-    used: list[bool], eqn: core.JaxprEqn
-) -> tuple[list[bool], core.JaxprEqn | None]:
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | None]:
+    eqn: core.JaxprEqn = rest[-1]  # Newer versions of JAX pass more before it.
     if not any(used):
         return [False] * len(eqn.invars), None
     update, remaining = eqn.params["update"], iter(used)

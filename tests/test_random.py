@@ -16,9 +16,9 @@ KEY = np.uint32([1, 2])
 
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=4, max_size=4))
 def test_threefry_is_that_of_jax(words):
-    key, counter = jnp.asarray(np.uint32(words)).reshape(2, 2)
+    key, counter = np.uint32(words).reshape(2, 2)
     expected = jax.extend.random.threefry_2x32(key, counter)
-    assert_identical(jnp.stack(_random.threefry(key, *counter)), expected)
+    assert_identical(np.stack(jax.jit(_random.threefry)(key, *counter)), expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -79,7 +79,8 @@ SECRET = np.frombuffer(bytes(range(32)), "<u4")
 def test_chacha20_gives_the_blocks_of_its_rfc(library, key, counter, nonce, start):
     first, *rest = np.frombuffer(bytes.fromhex(nonce), "<u4")
     derived, counters = library.asarray(np.append(key, rest)), np.uint32([counter])
-    words = _random.block(derived, library.asarray(counters), first)
+    block = _random.block if library is np else jax.jit(_random.block)
+    words = block(derived, library.asarray(counters), first)
     assert np.array(words, "<u4").tobytes().hex().startswith(start)
 
 
@@ -96,25 +97,29 @@ def test_secret_draws_are_normal_and_each_is_its_own(shape):
         assert_close(np.cov(columns.T), np.eye(columns.shape[1]), 0, atol=0.15)
 
 
+def ciphers_draws(key, rows, width):
+    """The normal quantiles of each row's blocks, in NumPy."""
+    counters = np.arange(-(-width // 8), dtype=np.uint32)
+    words = _random.block(np.asarray(key), counters[None], np.uint32(rows)[:, None])
+    high, low = (np.stack(words[i::2], -1).reshape(len(rows), -1) for i in (0, 1))
+    chance = ((high >> 1) * 2.0**31 + (low >> 1) + 0.5) / 2**63
+    return (np.where(high & 1, 1, -1) * stats.norm.isf(chance))[:, :width]
+
+
 def test_secret_draws_are_the_quantiles_of_the_cipher_by_row():
     key, ids = _random.derive(SECRET, _random.Stream.READ, 5, 2), np.int32([[7, 0, 7]])
     assert key.tolist() == [*SECRET, 4 << 24 | 2, 5]
-    words = _random.block(np.asarray(key), np.uint32([[0, 1]]), np.uint32(ids.T))
-    high, low = (np.stack(words[i::2], -1).reshape(3, 16)[:, :11] for i in (0, 1))
-    chance = ((high >> 1) * 2.0**31 + (low >> 1) + 0.5) / 2**63
-    expected = np.where(high & 1, 1, -1) * stats.norm.isf(chance)
+    expected = ciphers_draws(key, ids[0], 11)
     assert_close(_noise.normal(key, np.zeros((1, 3, 11), "f4"), ids)[0], expected)
 
 
 @pytest.mark.runs_long
 @pytest.mark.parametrize("axis_type", list(jax.sharding.AxisType)[:2], ids=str)
-def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type, monkeypatch):
+def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type):
     key = _random.derive(SECRET, _random.Stream.NOISE)
     table, key = np.zeros((2**15, 40), "f4"), np.asarray(key)
     noised = jax.jit(lambda table: table + _noise.normal(key, table))
-    with monkeypatch.context() as patch:
-        patch.setattr(jax, "device_count", lambda: 1)
-        expected = jax.jit(lambda x: _noise.normal.__wrapped__(key, x))(table)
+    expected = ciphers_draws(key, np.arange(2**15), 40)
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (axis_type,))):
         split = jax.device_put(table, jax.P("d"))
         assert "32768" not in noised.lower(split).compile().as_text().replace(
@@ -134,10 +139,7 @@ def test_each_way_draws_the_ciphers_noise_for_leaves_of_any_size(kernels):
         _noise.normal(key, np.zeros((len(ids), 3), "f4"), ids),
     )
     actual = compile_for_a_cpu(draw, key, kernels=kernels)(key)
-    words = _random.block(key, np.uint32([range(16)]), np.uint32([range(33)]).T)
-    high, low = (np.stack(words[i::2], -1).ravel() for i in (0, 1))
-    chance = ((high >> 1) * 2.0**31 + (low >> 1) + 0.5) / 2**63
-    draws = np.where(high & 1, 1, -1) * stats.norm.isf(chance)
+    draws = ciphers_draws(key, np.arange(33), 128).ravel()
     assert_close(
         actual,
         ([2 * draws[: x.size] for x in leaves], np.tile(draws[:3], (len(ids), 1))),

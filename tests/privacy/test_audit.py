@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import jaxopt_pd as jpd
-from tests.helpers import jit_apply
+from tests.helpers import apply
 
 KEY, SECRET = jax.random.key(0), jpd.privacy.insecure_key(0)
 PLANTED, GUESSES = 2000, 200
@@ -30,24 +30,32 @@ def loss(w, i):
     return -5 * w[i]
 
 
-def trained(tx, grads_of_steps, w=None):
+def trained(tx, grad, batches, w=None):
     w = jnp.zeros(PLANTED) if w is None else w
+    step = jax.jit(lambda w, state, *batch: apply(tx, grad(w, *batch), state, w))
     state = tx.init(w)
-    for grads in grads_of_steps:
-        w, state = jit_apply(tx, grads(w), state, w)
+    for batch in batches:
+        w, state = step(w, state, *batch)
     return jpd.privacy.release(w)[0]
+
+
+def by_user(w, ids, mask):
+    return jpd.per_user_grad(loss)(w, ids, mask=mask)
+
+
+def by_example(w, ids, mask):
+    return jpd.per_example_grad(loss)(w, ids.ravel(), mask=mask.ravel())
 
 
 def test_it_passes_dpsgd_and_catches_less_noise_and_paddles_kernel():
     claimed = jpd.privacy.epsilon(8.0, sampling_rate=1.0, steps=4, delta=1e-5)
     make = lambda noise: jpd.dpsgd(0.1, 1.0, noise, KEY, expected_batch_size=1000)
-    steps = [
-        lambda w: jpd.per_example_grad(loss)(w, np.arange(PLANTED), mask=JOINED)
-    ] * 4
-    assert audited_epsilon(trained(make(8.0), steps)) < claimed
-    assert audited_epsilon(trained(make(0.8), steps)) > claimed
+    steps = [(np.arange(PLANTED), JOINED)] * 4
+    assert audited_epsilon(trained(make(8.0), by_example, steps)) < claimed
+    assert audited_epsilon(trained(make(0.8), by_example, steps)) > claimed
     kernel = jpd.paddle.dpsgd(0.1, KEY, clip=1.0, sigma=8.0)
-    assert audited_epsilon(trained(kernel, [lambda w: -5.0 * JOINED] * 4)) > 3 * claimed
+    summed = lambda w, ids, mask: -5.0 * mask
+    assert audited_epsilon(trained(kernel, summed, steps)) > 3 * claimed
 
 
 @pytest.mark.parametrize("name", ["dpsgd", "lazy_dpsgd"])
@@ -56,16 +64,12 @@ def test_it_passes_a_run_by_user_and_catches_one_that_clips_by_example(name):
     settings = {"num_examples": count, "expected_batch_size": count / 2, "steps": 6}
     plan = jpd.privacy.plan(**settings, epsilon=1.0, delta=1e-5, accountant="rdp")
 
-    def by_user(ids, mask):
-        return lambda w: jpd.per_user_grad(loss)(w, ids, mask=mask)
-
-    def by_example(ids, mask):
-        return lambda w: jpd.per_example_grad(loss)(w, ids.ravel(), mask=mask.ravel())
-
     def audit(grad, tx):
-        batches = plan.user_batches(SECRET, users, max_examples=16, data=users)
+        batches = plan.user_batches(
+            SECRET, users, max_examples=16, multiple_of=1024, data=users
+        )
         w = jpd.privacy.defer(jnp.zeros(PLANTED), name == "lazy_dpsgd", SECRET)
-        return audited_epsilon(trained(tx, (grad(*batch) for batch in batches), w))
+        return audited_epsilon(trained(tx, grad, batches, w))
 
     planned = getattr(plan, name)(0.1, 1.0, SECRET)
     settings = 0.1, 1.0, plan.noise_multiplier, SECRET

@@ -50,19 +50,25 @@ class Equinox(eqx.Module):
         return twice(jnp.tanh(twice(x))).sum()
 
 
+def drawn(shapes):
+    rng = np.random.default_rng(0)
+    draw = lambda x: jnp.asarray(np.float32(rng.normal(size=x.shape) / 4))
+    return jax.tree.map(draw, shapes)
+
+
 def linen():
-    return jax.jit(Linen().init)(KEY, IDS[0]), Linen().apply
+    return drawn(jax.eval_shape(Linen().init, KEY, IDS[0])), Linen().apply
 
 
 def equinox():
-    layers = (
+    layers = lambda: (
         eqx.nn.Embedding(50, 16, key=KEY),
         eqx.nn.Embedding(8, 16, key=KEY),
         eqx.nn.Conv1d(16, 16, 2, key=KEY),
         eqx.nn.LayerNorm(16),
         eqx.nn.Linear(16, 16, key=KEY),
     )
-    return Equinox(layers), lambda model, ids: model(ids)
+    return Equinox(drawn(jax.eval_shape(layers))), lambda model, ids: model(ids)
 
 
 def recurrent():
@@ -70,7 +76,7 @@ def recurrent():
         cell = jax.checkpoint(lambda h, i: (jnp.tanh(h @ params[1] + params[0][i]), i))
         return jax.lax.scan(cell, jnp.ones(16), ids)[0].sum()
 
-    return [jax.random.normal(KEY, (n, 16)) / 4 for n in (50, 16)], call
+    return drawn([np.empty((n, 16)) for n in (50, 16)]), call
 
 
 @pytest.mark.parametrize("build", [linen, equinox, recurrent])
@@ -78,6 +84,7 @@ def test_the_clipped_sum_equals_that_of_vmap_grad(build):
     params, call = build()
     loss = lambda params, ids, y: (call(params, ids) - y) ** 2
     whole = jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0)))(params, IDS, Y)
+    whole = jax.device_get(whole)
     clip = float(np.median(clipped_by_numpy(whole, 1)[1]))
     mask = np.array([True, True, True, False, True])
     expected, _ = clipped_by_numpy(jax.tree.map(lambda x: x[mask], whole), clip)
@@ -133,8 +140,12 @@ def test_one_example_moves_the_sum_by_at_most_the_clip(dtype, gap, seed, sizes, 
 
 @pytest.mark.parametrize("size", [10, 1e19, 1e37])
 def test_a_huge_example_is_clipped_and_not_dropped(size):
-    data = np.zeros((1, 5), int), np.eye(2, 12)[None], np.full((1, 3), size)
-    assert_close(np.linalg.norm(sum_of(jnp.float32, *data, None)), 1)
+    data = (
+        np.zeros((4, 5), int),
+        np.stack([np.eye(2, 12)] * 4),
+        np.full((4, 3), size, float),
+    )
+    assert_close(np.linalg.norm(sum_of(jnp.float32, *data, np.arange(4) == 0)), 1)
 
 
 def test_clipping_does_not_rest_on_the_default_precision():
@@ -154,15 +165,19 @@ def test_a_batch_in_pieces_is_one_step(optimizer):
     tx = optimizer(0.1, 0.5, 1.0, KEY, expected_batch_size=4)
     grad = jax.jit(functools.partial(jpd.per_example_grad(call), mask=None))
     piece = jax.jit(lambda params, ids: jpd.privacy.clipped_sum(grad(params, ids), 0.5))
-    step = jax.jit(functools.partial(apply, tx))
+    in_pieces = jax.jit(lambda totals, *carry: apply(tx, sum(totals), *carry[::-1]))
+    at_once = jax.jit(lambda ids, w, state: apply(tx, grad(w, ids), state, w))
     whole = pieces = params, tx.init(params)
     for _ in range(2):
-        whole = step(grad(whole[0], IDS[:4]), *whole[::-1])
-        total = sum(piece(pieces[0], ids) for ids in np.split(IDS[:4], 2))
-        pieces = step(total, *pieces[::-1])
+        whole = at_once(IDS[:4], *whole)
+        totals = [piece(pieces[0], ids) for ids in np.split(IDS[:4], 2)]
+        pieces = in_pieces(totals, *pieces)
     assert_close(pieces, whole)
+    other = jax.eval_shape(
+        lambda w: jpd.privacy.clipped_sum(grad(w, IDS[:2]), 5.0), params
+    )
     with pytest.raises(ValueError, match="one value throughout"):
-        step(jpd.privacy.clipped_sum(grad(params, IDS), 5.0), tx.init(params), params)
+        in_pieces.trace([other], *whole)
 
 
 def test_no_table_or_matrix_is_formed_per_example():
@@ -195,10 +210,14 @@ def test_bad_calls():
     with pytest.raises(ValueError, match="same number of examples"):
         grad(params, IDS, Y[:2], mask=None)
     with pytest.raises(TypeError, match="before the clip"):
-        optax.scale(2.0).update(grad(params, IDS, mask=None), optax.EmptyState())
+        jax.eval_shape(
+            lambda: optax.scale(2.0).update(grad(params, IDS, mask=None), ())
+        )
     for batch_grad in (jax.grad, jpd.grad):
         with pytest.raises(ValueError, match="per-example"):
-            clipped(batch_grad(call)(params, IDS[0]), params, 1.0)
+            jax.eval_shape(
+                lambda f=batch_grad: clipped(f(call)(params, IDS[0]), params, 1.0)
+            )
     with pytest.raises(ValueError, match="per-example"):
         clipped(jnp.ones((3, 3)), jnp.ones((3, 3)), 1.0)
 
@@ -228,6 +247,7 @@ def test_wide_terms_that_cancel_stay_within_the_clip(width, side):
 
 @pytest.mark.parametrize("shape", [(2**22,), (2**11, 2**11)])
 def test_a_long_constant_gradient_stays_within_the_clip(shape):
-    grads = jnp.full((1, *shape), 0.7).at[(0,) * (len(shape) + 1)].set(1.0)
+    grads = np.full((1, *shape), 0.7, np.float32)
+    grads.flat[0] = 1
     total = jax.jit(clipped, static_argnums=2)(grads, jnp.zeros(shape), 1.0)
     assert_close(np.linalg.norm(np.float64(total).ravel()), 1.0)

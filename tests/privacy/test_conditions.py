@@ -80,15 +80,25 @@ def test_nothing_may_come_before_the_clip(before, wrap):
         lambda f: eqx.filter_jit(f)(),
         lambda f: jax.block_until_ready(f()),
         lambda f: jax.device_get(f()),
-        lambda f: jax.device_put(f(), jax.devices("cpu")[1]),
         lambda f: jax.lax.optimization_barrier(f()),
-        lambda f: jax.jit(lambda: jax.lax.with_sharding_constraint(f(), REPLICATED))(),
         lambda f: jax.lax.cond(True, f, f),
-        lambda f: jax.tree.map(lambda a, b: jnp.concatenate([a[:1], b[1:3]]), f(), f()),
     ],
 )
 def test_gradients_may_be_passed_around(carry):
     assert_close(once(private(), carry(lambda: ours(MASK))), SUM)
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [
+        lambda f: jax.device_put(f(), jax.devices("cpu")[1]),
+        lambda f: jax.jit(lambda: jax.lax.with_sharding_constraint(f(), REPLICATED))(),
+        lambda f: jax.tree.map(lambda a, b: jnp.concatenate([a[:1], b[1:3]]), f(), f()),
+    ],
+)
+def test_gradients_may_be_moved_and_joined(carry):
+    update = jax.jit(lambda grads: once(private(), grads))
+    assert_close(update(carry(lambda: ours(MASK))), SUM)
 
 
 def test_a_dense_leaf_reads_as_an_array():
@@ -129,12 +139,17 @@ def test_apply_if_finite_is_refused_with_the_reason():
 def test_data_around_the_noise_is_refused_unless_it_is_public(later, extra):
     table, (name,) = jpd.FeatureTable.zeros(5, 2), extra
     grad = jpd.per_example_grad(lambda t, i: t.weight[i] + t.embedding[i].sum())
-    grads = grad(table, np.full(10, 3), mask=None)
+    grads = jax.jit(grad)(table, np.full(10, 3), mask=None)
     with pytest.raises(ValueError, match=rf'public=\("{name}",\)'):
         once(optax.chain(private(), later), grads, table, **extra)
     declared = optax.chain(private(public=(name,)), later)
-    expected = once(later, once(private(), grads, table), table, **extra)
-    assert_identical(once(declared, grads, table, **extra), expected)
+
+    @jax.jit
+    def both(grads, table):
+        expected = once(later, once(private(), grads, table), table, **extra)
+        return once(declared, grads, table, **extra), expected
+
+    assert_identical(*both(grads, table))
 
 
 def test_extra_arguments_that_may_be_harmless_only_warn():
@@ -151,48 +166,50 @@ def test_extra_arguments_that_may_be_harmless_only_warn():
 ROWS, IDS = 4000, np.array([[0, 1000, 2000, 3001], [5, 6, 7, 1000]])
 
 
-def split_by_hand(factory, noise, **options):
-    """Three steps on a table in four shards, and on the same table in one piece."""
+START = [np.full((ROWS, 2), 0.01, np.float32), np.ones(2, np.float32)]
+
+
+def train(factory, params, noise, first_row=0, join=jnp.asarray):
     tx = factory(1.0, 1.0, noise, KEY, expected_batch_size=1)
 
-    def train(params, first_row, join):
-        def loss(params, ids):
-            pooled = join(jpd.lookup(params[0], ids - first_row).sum(0))
-            return jnp.sin(pooled @ params[1])
+    def loss(params, ids):
+        pooled = join(jpd.lookup(params[0], ids - first_row).sum(0))
+        return jnp.sin(pooled @ params[1])
 
-        params = jpd.privacy.defer(params, [factory is jpd.lazy_dpsgd, False], KEY)
-        state = tx.init(params)
-        for _ in range(3):
-            grads = jpd.per_example_grad(loss)(params, IDS, mask=None)
-            params, state = apply(tx, grads, state, params)
-        return jpd.privacy.release(params)[0]
+    def step(_, carry):
+        grads = jpd.per_example_grad(loss)(carry[0], IDS, mask=None)
+        return apply(tx, grads, carry[1], carry[0])
 
-    def on_device(params):
+    params = jpd.privacy.defer(params, [factory is jpd.lazy_dpsgd, False], KEY)
+    params, _ = jax.lax.fori_loop(0, 3, step, (params, tx.init(params)))
+    return jpd.privacy.release(params)[0]
+
+
+def split_by_hand(factory, **options):
+    """Three steps on a table in four shards."""
+
+    def on_device(params, noise):
         first_row = jax.lax.axis_index("d") * (ROWS // 4)
-        return train(params, first_row, lambda x: jax.lax.psum(x, "d"))
+        return train(factory, params, noise, first_row, lambda x: jax.lax.psum(x, "d"))
 
-    params, specs = [jnp.full((ROWS, 2), 0.01), jnp.ones(2)], [P("d"), P()]
-    split = jax.shard_map(
-        on_device, mesh=MESH, in_specs=(specs,), out_specs=specs, **options
-    )
-    return jax.jit(split)(params), lambda: jax.jit(train, static_argnums=2)(
-        params, 0, jnp.asarray
-    )
+    specs = [P("d"), P()]
+    options |= {"in_specs": (specs, P()), "out_specs": specs}
+    return jax.jit(jax.shard_map(on_device, mesh=MESH, **options))
 
 
 @pytest.mark.parametrize("factory", [jpd.dpsgd, jpd.lazy_dpsgd])
 def test_shards_split_by_hand_share_one_clip_and_no_noise(factory):
-    split, whole = split_by_hand(factory, 0.0)
-    assert_close(split, whole())
-    shards = np.reshape(split_by_hand(factory, 1.0)[0][0], (4, -1))
+    split, whole = split_by_hand(factory), jax.jit(lambda w: train(factory, w, 0.0))
+    assert_close(split(START, 0.0), whole(START))
+    shards = np.asarray(split(START, 1.0)[0]).reshape(4, -1)
     assert_close(np.cov(shards) / 3, np.eye(4), 0, atol=0.1)
 
 
 def test_shards_that_jax_does_not_track_warn():
     with pytest.warns(UserWarning, match="check_vma=True"):
-        split_by_hand(jpd.dpsgd, 1.0, check_vma=False)
+        split_by_hand(jpd.dpsgd, check_vma=False).trace(START, 1.0)
     with pytest.warns(UserWarning, match="axis_name="):
-        jax.pmap(lambda x: once(private(), {"w": x}), "d")(X[:, None])
+        jax.eval_shape(jax.pmap(lambda x: once(private(), {"w": x}), "d"), X[:, None])
 
 
 def test_an_axis_splits_the_batch_or_the_params():
@@ -217,7 +234,7 @@ def test_a_leaf_that_was_replaced_warns():
     grads = jpd.per_example_grad(loss)(params, X, mask=None)
     grads["w"] = grads["w"] - grads["w"].mean(0, keepdims=True)
     with pytest.warns(UserWarning, match="was replaced"):
-        once(private(), grads, params)
+        jax.eval_shape(lambda: once(private(), grads, params))
 
 
 def test_sam_around_a_private_optimizer_is_refused():

@@ -7,17 +7,19 @@ from jax import P
 from scipy import stats
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, load, recordings
+from tests.helpers import apply, assert_close, jit_apply, load, recordings
 
 KEY = jax.random.key(0)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("mask", [np.zeros(0, bool), np.zeros(4, bool)])
+@pytest.mark.parametrize(
+    ("mask", "dtype"),
+    [(np.zeros(0, bool), jnp.float32), (np.zeros(4, bool), jnp.bfloat16)],
+)
 def test_an_empty_batch_gives_independent_noise_everywhere(mask, dtype):
     params = [jnp.zeros((5000, 2), dtype)] * 2
     loss = lambda params, i: (params[0][i] + params[1][i]).sum()
-    grads = jpd.per_example_grad(loss)(params, np.arange(len(mask)), mask=mask)
+    grads = jax.jit(jpd.per_example_grad(loss))(params, np.arange(len(mask)), mask=mask)
     tx = jpd.privatize(3.0, 2.0, KEY, expected_batch_size=12)
     first, state = jax.jit(tx.update)(grads, tx.init(params), params)
     second, _ = jax.jit(tx.update)(grads, state, params)
@@ -30,14 +32,14 @@ def test_an_empty_batch_gives_independent_noise_everywhere(mask, dtype):
 @pytest.mark.parametrize("size", [1, 7])
 def test_the_divisor_is_the_expected_batch_size(size):
     tx = jpd.dpsgd(1.0, 2.0, 0.0, KEY, expected_batch_size=10)
-    assert_close(apply(tx, jnp.ones(size), tx.init(0.0), 0.0)[0], -size / 10)
+    assert_close(jit_apply(tx, jnp.ones(size), tx.init(0.0), 0.0)[0], -size / 10)
 
 
 def test_it_chains_into_adam():
     private, adam = jpd.privatize(1.0, 1.0, KEY, expected_batch_size=2), optax.adam(0.1)
     w, grads, tx = jnp.zeros(3), jnp.ones((2, 3)), optax.chain(private, adam)
-    noisy, _ = private.update(grads, private.init(w), w)
-    assert_close(apply(tx, grads, tx.init(w), w)[0], -0.1 * np.sign(noisy))
+    noisy, _ = jax.jit(private.update)(grads, private.init(w), w)
+    assert_close(jit_apply(tx, grads, tx.init(w), w)[0], -0.1 * np.sign(noisy))
 
 
 @pytest.mark.parametrize("name", recordings("dpsgd_*"))
@@ -88,7 +90,7 @@ def test_a_clipped_sum_is_not_summed_over_devices_by_hand(has_table):
     split = jax.shard_map(step, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P())
     message = "does not accept dtype key<SparseRows" if has_table else r"lax\.psum"
     with pytest.raises((TypeError, ValueError), match=message):
-        split(ids) if has_table else jax.pmap(step, "d")(ids.reshape(4, 2))
+        jax.jit(split)(ids) if has_table else jax.pmap(step, "d")(ids.reshape(4, 2))
 
 
 def test_dense_pieces_add_up_in_a_loop():

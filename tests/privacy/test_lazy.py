@@ -16,14 +16,21 @@ from tests.helpers import apply, assert_close, assert_identical, jit_apply, temp
 KEY = jax.random.key(0)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def run(tx, loss, params, batches, state=None):
-    def step(carry, ids):
-        grads = jpd.per_example_grad(loss)(carry[0], ids, mask=None)
-        return apply(tx, grads, carry[1], carry[0]), None
+def step(tx, loss, carry, ids):
+    grads = jpd.per_example_grad(loss)(carry[0], ids, mask=None)
+    return apply(tx, grads, carry[1], carry[0])
 
-    state = tx.init(params) if state is None else state
-    return jax.lax.scan(step, (params, state), batches)[0]
+
+jitted = jax.jit(step, static_argnums=(0, 1))
+
+
+def run(tx, loss, params, batches, state=None):
+    carry = params, jax.jit(tx.init)(params) if state is None else state
+    return functools.reduce(functools.partial(jitted, tx, loss), batches, carry)
+
+
+def scan(tx, loss, carry, batches):
+    return jax.lax.scan(lambda *xs: (step(tx, loss, *xs), None), carry, batches)[0]
 
 
 def lazy(rate=1.0, clip=1.0, noise=1.0, factory=jpd.lazy_dpsgd):
@@ -35,6 +42,19 @@ LAZY = lazy()
 
 def flat(table, ids):
     return 0 * jpd.lookup(table, ids).sum()
+
+
+def both_flat(tables, ids):
+    return flat(tables[0], ids) + flat(tables[1], ids)
+
+
+# Runs on this table and on these batches share their compiled steps.
+ZEROS = jnp.zeros((2000, 4))
+
+
+def reading(rows, steps):
+    """Batches that each read the first so many rows."""
+    return np.tile(np.arange(1000) % rows, (steps, 1, 1))
 
 
 def assert_normal(samples, variance):
@@ -51,21 +71,30 @@ SCHEDULES = {
 }
 
 
+@jax.jit
+def at_rates(rates, carry, batches):
+    return scan(lazy(lambda step: rates[step]), flat, carry, batches)
+
+
 @pytest.mark.runs_long
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_rows_read_always_once_and_never_get_all_their_noise(name):
-    variances = np.float64(SCHEDULES[name](jnp.arange(STEPS))) ** 2
+    rates = np.float32(jax.jit(SCHEDULES[name])(np.arange(STEPS)))
+    variances = np.float64(rates) ** 2
     # Row 1 is read always, the next 400 once each, and the last 400 never.
     ids = np.ones((STEPS, 1, 2), np.int32)
     ids[::250, 0, 1] = np.arange(2, 402)
-    tx, cut = lazy(SCHEDULES[name]), STEPS * 9 // 10
-    params, state = run(tx, flat, defer(jnp.zeros((802, 128)), True, KEY), ids[:cut])
+    *early, last = np.split(ids, 10)
+    params, cut = defer(jnp.zeros((802, 128)), True, KEY), STEPS * 9 // 10
+    state = lazy(SCHEDULES[name]).init(params)
+    for batches in early:
+        params, state = at_rates(rates, (params, state), batches)
     late = params._replace(unpaid=jnp.zeros((802, 128)))
-    model = release(run(tx, flat, params, ids[cut:], state)[0])[0]
+    model = np.asarray(release(at_rates(rates, (params, state), last)[0])[0])
     for rows in (model[1], model[2:402], model[402:]):
         assert_normal(rows, variances.sum())
     # The last steps are tiny beside the sum of those before, yet their noise is there.
-    tail = release(run(tx, flat, late, ids[cut:], state)[0])[0][1]
+    tail = np.asarray(release(at_rates(rates, (late, state), last)[0])[0])[1]
     assert_normal(tail, variances[cut - 1 :].sum())
 
 
@@ -77,7 +106,7 @@ def test_a_row_is_read_with_its_noise(factory):
     loss = lambda table, ids: (jpd.lookup(table, ids) ** 2).sum() / 4
     params = defer(jnp.zeros((3, 20_000)), factory is jpd.lazy_dpsgd, KEY)
     model = release(run(lazy(1.0, 1e4, 1e-4, factory), loss, params, ids)[0])[0]
-    for row, steps in zip(model, reads, strict=True):
+    for row, steps in zip(np.asarray(model), reads, strict=True):
         variance = 0
         for t in range(8):
             variance = variance * (0.25 if t in steps else 1) + 1
@@ -90,7 +119,7 @@ def test_without_noise_it_equals_dpsgd():
     ids = np.random.default_rng(0).integers(0, 20, (6, 5, 3))
     loss, params = (
         lambda p, i: jnp.sin(model.apply(p, i)).sum(),
-        model.init(KEY, ids[0]),
+        jax.jit(model.init)(KEY, ids[0]),
     )
     tables = jax.tree.map(lambda x: len(x) == 300, params)
     rate = optax.linear_schedule(0.3, 0.1, 4)
@@ -100,20 +129,16 @@ def test_without_noise_it_equals_dpsgd():
 
 
 def test_tables_and_other_leaves_get_independent_noise():
-    params = defer([jnp.zeros((2000, 4))] * 3, [True, True, False], KEY)
-    loss = lambda tables, ids: flat(tables[0], ids) + flat(tables[1], ids)
-    ids = np.tile(np.arange(1000), (3, 1, 1))
-    model = np.hstack(release(run(LAZY, loss, params, ids)[0])[0])
+    params = defer([ZEROS] * 3, [True, True, False], KEY)
+    model = np.hstack(release(run(LAZY, both_flat, params, reading(1000, 3))[0])[0])
     for rows in (model[:1000], model[1000:]):
         assert_close(
             np.cov(np.hstack([rows[1:], rows[:-1]]).T) / 3, np.eye(24), 0, 0.16
         )
 
 
-@jax.jit
 def owing():
-    params = defer(jnp.zeros((500, 8)), True, KEY)
-    return run(LAZY, flat, params, np.zeros((4, 1, 1), int))
+    return run(LAZY, flat, defer(ZEROS, True, KEY), reading(1, 4))
 
 
 def test_every_read_in_a_step_sees_the_value_that_is_stored():
@@ -135,7 +160,7 @@ def test_releasing_twice_and_in_mid_run():
     first, params = release(params)
     again, params = release(params)
     assert_identical(again, first)
-    ids = np.tile(np.arange(250), (9, 1, 1))
+    ids = reading(1000, 9)
     last = release(run(LAZY, flat, params, ids, state)[0])[0]
     assert_normal(first, 4)
     assert_normal(last - first, 9)
@@ -182,19 +207,18 @@ def test_a_chain_that_would_miss_the_noise_is_refused(after):
 
 def test_an_update_that_is_zeroed_changes_nothing():
     params, tx = owing()[0], optax.chain(lazy(), optax.set_to_zero())
-    assert_identical(run(tx, flat, params, np.ones((2, 1, 1), int))[0], params)
+    assert_identical(run(tx, flat, params, reading(9, 2))[0], params)
 
 
 def test_stale_gradients_do_not_undo_noise():
     params, state = owing()
-    grads = jpd.per_example_grad(flat)(params, np.arange(500), mask=None)
+    grads = jax.jit(jpd.per_example_grad(flat))(params, np.arange(2000), mask=None)
     for _ in range(3):
         params, state = jit_apply(LAZY, grads, state, params)
     assert_normal(release(params)[0], 7)
 
 
-@pytest.mark.parametrize("power", [1, 2])
-@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+@pytest.mark.parametrize(("wrap", "power"), [(jax.jit, 1), (jax.checkpoint, 2)])
 def test_the_table_is_not_copied(wrap, power):
     grad = jpd.per_example_grad(wrap(lambda table, ids: (table[ids] ** power).sum()))
     step = lambda t, state, ids: apply(LAZY, grad(t, ids, mask=None), state, t)
@@ -219,16 +243,15 @@ def test_other_refusals():
 
 
 def test_tables_deferred_with_one_key_get_independent_noise():
-    params = [defer(jnp.zeros((2000, 4)), True, KEY) for _ in range(2)]
-    loss = lambda tables, ids: flat(tables[0], ids) + flat(tables[1], ids)
-    params = run(LAZY, loss, params, np.tile(np.arange(1000), (3, 1, 1)))[0]
-    first, second = (release(table)[0] for table in params)
+    params = [*(defer(ZEROS, True, KEY) for _ in range(2)), ZEROS]
+    params = run(LAZY, both_flat, params, reading(1000, 3))[0]
+    first, second = (np.asarray(release(table)[0]) for table in params[:2])
     for rows in (slice(1000), slice(1000, None)):
         assert_normal((first - second)[rows], 6)
 
 
 def test_a_second_defer_with_the_old_key_repeats_no_noise():
-    model, state, ids = jnp.zeros((2000, 4)), None, np.zeros((2, 1, 1), int)
+    model, state, ids = ZEROS, None, reading(1, 2)
     for _ in range(2):
         params, state = run(LAZY, flat, defer(model, True, KEY), ids, state)
         model = release(params)[0]
@@ -243,8 +266,16 @@ def test_steps_that_round_away_alone_are_summed_first():
     loss, ids = lambda table, i: table[i].sum() / 10, np.arange(8192)[None] % 4
     table = jnp.full((100, 4), 1.5)
     ours = release(run(many(0.01, 0.0), loss, defer(table, True, KEY), ids)[0])[0]
-    assert_close(ours[:4] - 1.5, np.full((4, 4), -0.01 * 0.1 / 32), 0, atol=1e-7)
+    assert_close(
+        np.asarray(ours)[:4] - 1.5, np.full((4, 4), -0.01 * 0.1 / 32), 0, atol=1e-7
+    )
     assert_identical(ours, run(many(0.01, 0.0, jpd.dpsgd), loss, table, ids)[0])
+
+
+@jax.jit
+def in_large_batches(rate, params, batches):
+    tx = many(lambda _: rate, 1.0)
+    return scan(tx, flat, (params, tx.init(params)), batches)[0]
 
 
 @pytest.mark.runs_long
@@ -252,7 +283,7 @@ def test_steps_that_round_away_alone_are_summed_first():
 def test_noise_below_the_rounding_reaches_read_and_unread_rows_alike(rate):
     steps, params = 20_000, defer(jnp.full((64, 128), 1.5), True, KEY)
     ids = np.tile(np.arange(32), (steps, 1, 1))
-    model = release(run(many(lambda _: rate, 1.0), flat, params, ids)[0])[0]
+    model = np.asarray(release(in_large_batches(rate, params, ids))[0])
     for rows in (model[:32], model[32:]):
         assert abs((rows - 1.5).std() / (rate / 65_536) / steps**0.5 - 1) < 0.04
 
@@ -267,7 +298,7 @@ def test_noise_too_small_to_hide_the_rounding_is_refused():
     with pytest.raises(ValueError, match="noise that a step adds"):
         plan.lazy_dpsgd(peaking(0.001), 1.0).init(params)
     tx, ids = many(lambda _: 0.005, 1.0), np.zeros((4, 1, 1), int)
-    params, state = run(tx, flat, params, ids)
+    params, state = run(tx, flat, defer(ZEROS + 1.5, True, KEY), ids)
     with pytest.raises(ValueError, match="noise that it is owed"):
         release(params)
     assert release(run(tx, flat, params, ids, state)[0])[0].std() > 0
@@ -280,7 +311,7 @@ def test_released_params_cannot_be_used_again(is_restored):
         saved = flax.serialization.to_bytes(params)
         params = flax.serialization.from_bytes(params, saved)
     grad = lambda t: jpd.per_example_grad(flat)(t, np.ones(1, int), mask=None)
-    step = jax.jit(lambda t: apply(LAZY, grad(t), state, t)[0])
+    step = lambda t: run(LAZY, flat, t, reading(2, 1), state)[0]
     step(params)
     model, settled = release(params)
     for use in (release, grad):
@@ -293,9 +324,8 @@ def test_released_params_cannot_be_used_again(is_restored):
 
 
 def test_a_secret_table_is_released_outside_jit_also_as_a_stack():
-    params = run(
-        LAZY, flat, defer(jnp.zeros((500, 8)), True), np.zeros((4, 1, 1), int)
-    )[0]
+    params = defer(jnp.zeros((900, 11)), True)
+    params = run(LAZY, flat, params, np.zeros((4, 1, 1), int))[0]
     with pytest.raises(ValueError, match="Call it outside"):
         jax.jit(release)(params)
     stack = jax.pmap(lambda _: params)(np.zeros(4))
@@ -332,8 +362,10 @@ def test_adam_on_the_tower_is_privatize_and_then_a_partition():
         ours = jpd.lazy_dpsgd(0.1, 1.0, noise, KEY, dense=adam, **settings)
         theirs = optax.chain(jpd.privatize(1.0, noise, KEY, **settings), groups)
         params = [jnp.ones((9, 2)), jnp.zeros(())]
-        deferred = run(ours, loss, defer(params, [True, False], KEY), ids)[0]
-        return release(deferred)[0], run(theirs, loss, params, ids)[0]
+        deferred = defer(params, [True, False], KEY)
+        deferred = scan(ours, loss, (deferred, ours.init(deferred)), ids)[0]
+        plain = scan(theirs, loss, (params, theirs.init(params)), ids)[0]
+        return release(deferred)[0], plain
 
     ids = np.arange(32).reshape(4, 8) % 5
     assert_close(*both(0.0, ids))

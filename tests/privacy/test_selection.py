@@ -114,7 +114,7 @@ def test_a_second_choice_is_refused_and_the_same_one_is_not():
 
 
 def test_each_choice_has_a_fresh_secret():
-    lines = np.arange(10_000) % 50
+    lines = np.arange(100_000) % 500
     assert chosen(lines, None) != chosen(lines, None)
 
 

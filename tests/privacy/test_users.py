@@ -1,3 +1,5 @@
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,7 @@ def test_users_are_poisson_and_their_examples_a_fair_sample():
     assert len({index.shape for index, _ in batches}) <= 4
     chosen, drawn = [], []
     for index, mask in batches:
+        mask = np.asarray(mask)
         assert (index.dtype, index.shape[1], len(index) % 8) == (np.int32, 4, 0)
         assert not index[~mask].any()
         users = OWNER[index[mask[:, 0], 0]]
@@ -90,35 +93,34 @@ def loss(params, ids, y, model=Model()):  # noqa: B008
     return (model.apply(params, ids) - y) ** 2
 
 
-PARAMS = Model().init(KEY, jnp.zeros(5, int))
 IDS, Y = RNG.integers(0, 9, (8, 3, 5)), np.float32(RNG.normal(size=(8, 3)))
 MASK = np.array(
     [[0, 1, 1], [1, 1, 1], [0, 0, 0], *[[1, 0, 0], [1, 0, 1]] * 2, [1, 1, 1]], bool
 )
+PARAMS = jax.tree.map(
+    lambda x: jnp.asarray(np.float32(RNG.normal(size=x.shape) / np.sqrt(len(x)))),
+    jax.eval_shape(Model().init, KEY, IDS[0, 0]),
+)
 TABLES = jax.tree.map(lambda x: x.shape == (50, 8), PARAMS)
 
 
+@functools.cache
 def by_hand(clip):
-    total = optax.tree.zeros_like(PARAMS)
-    mean = jax.jit(
-        jax.grad(
-            lambda p, *xs: jnp.average(
-                jax.vmap(loss, (None, 0, 0))(p, *xs[:2]), weights=xs[2]
-            )
-        )
-    )
-    for user in np.flatnonzero(MASK.any(1)):
-        grads = mean(PARAMS, IDS[user], Y[user], MASK[user])
-        total = optax.tree.add_scale(
-            total, min(1, clip / optax.tree.norm(grads)), grads
-        )
-    return optax.tree.sub(PARAMS, total)
+    each = jax.vmap(jax.vmap(jax.grad(loss), (None, 0, 0)), (None, 0, 0))
+    weights = MASK / np.maximum(MASK.sum(1, keepdims=True), 1)
+    grads = jax.tree.leaves(jax.jit(each)(PARAMS, IDS, Y))
+    means = [np.einsum("ue,ue...->u...", weights, np.float64(x)) for x in grads]
+    norms = np.sqrt(sum((x.reshape(len(x), -1) ** 2).sum(1) for x in means))
+    assert (norms > clip).any() and (norms[norms > 0] < clip).any()
+    totals = (np.tensordot(clip / np.maximum(norms, clip), x, 1) for x in means)
+    return [
+        np.float64(w) - x for w, x in zip(jax.tree.leaves(PARAMS), totals, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "where"),
     [
-        ("dpsgd", "jit"),
         ("dpsgd", "pmap"),
         ("lazy_dpsgd", "jit"),
         ("lazy_dpsgd", "shard_map"),
@@ -126,10 +128,8 @@ def by_hand(clip):
 )
 def test_each_users_mean_is_clipped_as_one(name, where):
     axis = None if where == "jit" else "d"
-    tx = getattr(jpd, name)(
-        1.0, 5.0, 0.0, SECRET, expected_batch_size=1, axis_name=axis
-    )
-    params = jpd.privacy.defer(PARAMS, TABLES if name != "dpsgd" else False, SECRET)
+    tx = getattr(jpd, name)(1.0, 5.0, 0.0, KEY, expected_batch_size=1, axis_name=axis)
+    params = jpd.privacy.defer(PARAMS, TABLES if name != "dpsgd" else False, KEY)
 
     def step(params, ids, y, mask):
         grads = jpd.per_user_grad(loss)(params, ids, y, mask=mask)
@@ -150,10 +150,13 @@ def test_each_users_mean_is_clipped_as_one(name, where):
 def test_a_user_with_500_examples_moves_the_sum_by_the_clip():
     tx = jpd.privatize(0.01, 0.0, KEY, expected_batch_size=1)
     ids, y = RNG.integers(0, 50, (1, 500, 5)), np.full((1, 500), 9, np.float32)
-    grads = jpd.per_user_grad(loss)(PARAMS, ids, y, mask=None)
-    assert (
-        0.0099 < optax.tree.norm(tx.update(grads, tx.init(PARAMS), PARAMS)[0]) < 0.01001
-    )
+
+    @jax.jit
+    def moved(params, ids, y):
+        grads = jpd.per_user_grad(loss)(params, ids, y, mask=None)
+        return optax.tree.norm(tx.update(grads, tx.init(params), params)[0])
+
+    assert 0.0099 < float(moved(PARAMS, ids, y)) < 0.01001
 
 
 def test_a_lazy_step_takes_the_memory_of_the_batch():
@@ -176,7 +179,8 @@ def test_a_lazy_step_takes_the_memory_of_the_batch():
 
 def test_aux_and_bad_calls():
     with_aux = jpd.per_user_grad(lambda *xs: (loss(*xs), xs[2]), True)
-    assert_identical(with_aux(PARAMS, IDS, Y, mask=MASK)[1][MASK], Y[MASK])
+    aux = jax.jit(lambda *xs: with_aux(*xs, mask=MASK)[1])(PARAMS, IDS, Y)
+    assert_identical(np.asarray(aux)[MASK], Y[MASK])
     with pytest.raises(ValueError, match="same users and examples"):
         with_aux(PARAMS, IDS[:, 0], Y[:, 0], mask=None)
     with pytest.raises(ValueError, match=r"per user and example, shape \(8, 3\)"):

@@ -55,6 +55,15 @@ def mask_for(state, y, is_first_piece=True):
     return _mask.of(is_real, jnp.where(is_real & is_first, tag, 0))
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _first_table(rows, width, dtype):
+    draw = jpd.uniform_rows(0.3)
+    return jpd.FeatureTable(
+        draw(jax.random.key(0), (rows,), dtype),
+        draw(jax.random.key(1), (rows, width), dtype),
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
     name: str
@@ -68,11 +77,7 @@ class Entry:
             return self.factory(rate, **options)
 
     def params(self, rows=ROWS, dtype=jnp.float32, width=WIDTH):
-        draw = jpd.uniform_rows(0.3)
-        table = jpd.FeatureTable(
-            draw(jax.random.key(0), (rows,), dtype),
-            draw(jax.random.key(1), (rows, width), dtype),
-        )
+        table = _first_table(rows, width, dtype)
         if self.kind == "ctr":
             return table._replace(embedding=jnp.zeros_like(table.embedding))
         return table
@@ -234,6 +239,7 @@ REGISTRY = [
     Entry("plan_lazy_dpsgd", _planned("lazy_dpsgd"), "lazy", frozenset({"memory"})),
     Entry("paddle_dpsgd", _kernel, "kernel", NOISY | {"groups"}),
 ]
+ENTRIES = {entry.name: entry for entry in REGISTRY}
 
 
 # Shared plumbing sees no formula, so its laws need one optimizer of each kind.
@@ -256,6 +262,12 @@ def law(name=None, among=OF_EACH_KIND):
 def law_of_each(name=None):
     """For what a formula or its state could break."""
     return law(name, [entry.name for entry in REGISTRY])
+
+
+def law_among(*names):
+    """For what other optimizers share with these."""
+    assert set(names) <= set(ENTRIES)
+    return law(among=names)
 
 
 def law_of_devices():

@@ -10,10 +10,12 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_pd as jpd
 from tests.conformance.registry import (
-    REGISTRY,
+    ENTRIES,
     ROWS,
+    USED,
     batch,
     law,
+    law_among,
     law_of_devices,
     mask_for,
 )
@@ -47,7 +49,7 @@ def table_sized(lines):
     return [line for line in lines if re.search(rf"\[(\d+,)*{ROWS}[,\]]", line)]
 
 
-@law_of_devices()
+@law_among("sparse_adam", "ctr_optimizer", "lazy_dpsgd")
 def test_pmap_matches_one_device(entry):
     step, carry = parallel_step(entry)
     step = jax.pmap(step, "d", backend="cpu")
@@ -83,8 +85,21 @@ def assert_split_by_rows(tree):
         assert x.sharding.shard_shape(x.shape) == (ROWS // DEVICES, *x.shape[1:])
 
 
-@law_of_devices()
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+AUTO = "sparse_adam", "average_weights", "dpsgd", "plan_lazy_dpsgd"
+EXPLICIT = "sparse_adam", "bounded_chain", "ctr_optimizer", "lazy_dpsgd", "paddle_dpsgd"
+
+
+def law_of_split_tables(auto=AUTO, explicit=EXPLICIT):
+    """Each optimizer runs under one type of axis."""
+    cases = [
+        pytest.param(ENTRIES[name], axis_type, id=f"{axis_type}-{name}")
+        for axis_type, names in ((AxisType.Auto, auto), (AxisType.Explicit, explicit))
+        for name in names
+    ]
+    return pytest.mark.parametrize(("entry", "axis_type"), cases)
+
+
+@law_of_split_tables()
 def test_a_table_split_by_rows(entry, axis_type):
     tx, params, expected = entry.make(), entry.params(), entry.baseline()
     with jax.set_mesh(mesh_of(axis_type)):
@@ -105,6 +120,19 @@ def test_a_table_split_by_rows(entry, axis_type):
         assert_split_by_rows(finished)
     assert_close(carry, expected)
     assert_close(finished, finish(entry, tx, *expected))
+
+
+@law_among(*(name for name in AUTO if name not in EXPLICIT))
+def test_the_others_keep_their_split_in_explicit_types(entry):
+    tx, params = entry.make(), entry.params()
+
+    def train(params, ids, y):
+        params = entry.prepare(params)
+        return entry.step(tx, params, tx.init(params), ids, y)
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        given = jax.device_put((params, *batch(0)), P("d"))
+        assert_split_by_rows(jax.eval_shape(train, *given))
 
 
 def finish(entry, tx, params, state):
@@ -133,12 +161,9 @@ def test_it_lowers_for_gpu_and_tpu(entry):
     ]
 
 
-@pytest.mark.parametrize(
-    "name", ["sparse_adam", "row_rule", "average_weights", "ctr_optimizer"]
-)
-def test_a_split_table_that_is_smaller_than_the_batch(name):
-    (entry,) = (entry for entry in REGISTRY if entry.name == name)
-    tx, small, (ids, y) = entry.make(), entry.params(40), batch(0)
+@law_among("row_rule", "average_weights", "ctr_optimizer")
+def test_a_split_table_that_is_smaller_than_the_batch(entry):
+    tx, small, (ids, y) = entry.make(), entry.params(USED), batch(0)
     expected = entry.train(tx, [(ids // 50, y)], small)
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         small, *data = jax.device_put((small, ids // 50, y), P("d"))

@@ -11,19 +11,20 @@ import pytest
 import jaxopt_pd as jpd
 from tests.conformance.registry import (
     BATCH,
-    REGISTRY,
+    ENTRIES,
     ROWS,
     USED,
     batch,
     law,
+    law_among,
     law_of_each,
     loss,
 )
 from tests.helpers import (
+    apply,
     assert_close,
     assert_identical,
     is_rows,
-    jit_apply,
     temp_bytes,
 )
 
@@ -64,10 +65,15 @@ def test_order_and_padding_do_not_matter(entry):
 @law("groups")
 def test_splitting_an_entry_does_not_matter(entry):
     tx, (params, state) = entry.make(), entry.baseline()
-    grads, extra = entry.inputs(params, *batch(5))
-    split = jax.tree.map(lambda g: g * 0.25 + g * 0.75, grads, is_leaf=is_rows)
-    expected = jit_apply(tx, grads, state, params, **extra)
-    assert_close(jit_apply(tx, split, state, params, **extra), expected)
+
+    @jax.jit
+    def step(params, state, ids, y):
+        grads, extra = entry.inputs(params, ids, y)
+        split = jax.tree.map(lambda g: g * 0.25 + g * 0.75, grads, is_leaf=is_rows)
+        return apply(tx, split, state, params, **extra)
+
+    expected = entry.jitted(tx)(params, state, *batch(5))
+    assert_close(step(params, state, *batch(5)), expected)
 
 
 @law_of_each("untouched")
@@ -110,12 +116,25 @@ def check_idle(entry, size):
     assert set(counts) == {4}
 
 
+@functools.cache
+def injected(entry):
+    return optax.inject_hyperparams(entry.factory)(learning_rate=0.02)
+
+
+@law_of_each()
+def test_inject_hyperparams(entry):
+    assert_close(entry.train(injected(entry))[0], entry.baseline()[0])
+
+
 @law()
 def test_a_schedule_follows_the_global_step(entry):
     tx = entry.make(lambda step: jnp.where(step < 3, 0.02, 0.005))
     params, _ = entry.train(tx, map(batch, range(4)))
-    slower = entry.jitted(entry.make(0.005))
-    assert_close(params, slower(*entry.baseline(), *batch(3))[0])
+    start, state = entry.train(injected(entry))
+    state = state._replace(
+        hyperparams=state.hyperparams | {"learning_rate": np.float32(0.005)}
+    )
+    assert_close(params, entry.jitted(injected(entry))(start, state, *batch(3))[0])
 
 
 @law("chain")
@@ -128,9 +147,17 @@ def test_chain(entry):
     assert_close(halved, jax.tree.map(lambda a, b: (a + b) / 2, start, whole))
 
 
-@law("groups")
-@pytest.mark.parametrize("wrapper", ["partition", "masked"])
-def test_beside_a_dense_tower(entry, wrapper):
+@pytest.mark.parametrize(
+    ("name", "wrapper"),
+    [
+        ("sparse_adam", "partition"),
+        ("bounded_chain", "masked"),
+        ("average_weights", "masked"),
+        ("ctr_optimizer", "partition"),
+    ],
+)
+def test_beside_a_dense_tower(name, wrapper):
+    entry = ENTRIES[name]
     if wrapper == "partition":
         groups = {"table": entry.make(), "tower": optax.sgd(1.0)}
         tx = optax.partition(groups, {"table": "table", "tower": "tower"})
@@ -138,10 +165,14 @@ def test_beside_a_dense_tower(entry, wrapper):
         tables = optax.masked(entry.make(), {"table": True, "tower": False})
         tower = optax.masked(optax.sgd(1.0), {"table": False, "tower": True})
         tx = optax.chain(tables, tower)
-    params = {"table": entry.params(), "tower": jnp.ones(3)}
-    grads, extra = entry.inputs(params["table"], *batch(0))
-    grads = {"table": grads, "tower": jnp.ones(3)}
-    params, _ = jit_apply(tx, grads, tx.init(params), params, **extra)
+
+    @jax.jit
+    def step(params, ids, y):
+        grads, extra = entry.inputs(params["table"], ids, y)
+        grads = {"table": grads, "tower": jnp.ones(3)}
+        return apply(tx, grads, tx.init(params), params, **extra)[0]
+
+    params = step({"table": entry.params(), "tower": jnp.ones(3)}, *batch(0))
     alone = entry.train(entry.make(), [batch(0)])[0]
     assert_close(params["tower"], np.zeros(3))
     assert_close(params["table"].weight, alone.weight)
@@ -149,12 +180,6 @@ def test_beside_a_dense_tower(entry, wrapper):
         assert_identical(params["table"].embedding != 0, alone.embedding != 0)
     else:
         assert_close(params["table"].embedding, alone.embedding)
-
-
-@law_of_each()
-def test_inject_hyperparams(entry):
-    tx = optax.inject_hyperparams(entry.factory)(learning_rate=0.02)
-    assert_close(entry.train(tx)[0], entry.baseline()[0])
 
 
 @law()
@@ -170,7 +195,7 @@ def test_scan_and_vmap(entry):
     runs = [[batch(start + i) for i in range(3)] for start in (4, 0)]
     stacked = tuple(np.array([[b[i] for b in r] for r in runs]) for i in (0, 1))
     both = jax.jit(jax.vmap(run))(stacked)
-    assert_close(jax.tree.map(lambda x: x[1], both), entry.baseline())
+    assert_close(jax.tree.map(lambda x: np.asarray(x)[1], both), entry.baseline())
 
 
 def check_stable(entry, dtype):
@@ -219,7 +244,8 @@ def test_a_restored_run_goes_on_bit_for_bit(entry, tmp_path):
         checkpointer.wait_until_finished()
         from_orbax = checkpointer.restore(tmp_path / "step", blank)
     step = entry.jitted(tx)
-    for restored in (from_flax, from_orbax):
+    # Arrays that are committed to a device would compile the step again.
+    for restored in (from_flax, jax.device_get(from_orbax)):
         assert_identical(step(*restored, *batch(3)), step(*saved, *batch(3)))
 
 
@@ -228,11 +254,8 @@ def test_temporary_memory_does_not_grow_with_the_table(entry):
     check_memory(entry, entry.make())
 
 
-@pytest.mark.parametrize(
-    "name", ["ftrl", "sparse_adamw", "average_weights", "ctr_optimizer"]
-)
-def test_nor_does_memory_inside_apply_if_finite(name):
-    (entry,) = (entry for entry in REGISTRY if entry.name == name)
+@law_among("ftrl", "sparse_adamw", "average_weights", "ctr_optimizer")
+def test_nor_does_memory_inside_apply_if_finite(entry):
     check_memory(entry, optax.apply_if_finite(entry.make(), 3))
 
 

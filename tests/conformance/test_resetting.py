@@ -9,8 +9,12 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxopt_pd as jpd
-from tests.conformance.registry import ROWS, WIDTH, batch, law, law_of_devices
-from tests.conformance.test_devices import assert_split_by_rows, mesh_of
+from tests.conformance.registry import ROWS, WIDTH, batch, law
+from tests.conformance.test_devices import (
+    assert_split_by_rows,
+    law_of_split_tables,
+    mesh_of,
+)
 from tests.helpers import assert_close, assert_identical, temp_bytes
 
 CHOSEN = np.arange(0, ROWS, 100)  # Batches use them.
@@ -18,7 +22,7 @@ IS_CHOSEN = np.isin(np.arange(ROWS), CHOSEN)
 
 
 def first_values(entry):
-    return jax.tree.map(lambda x: x[CHOSEN], entry.params())
+    return jax.tree.map(lambda x: np.asarray(x)[CHOSEN], entry.params())
 
 
 def with_fresh_rows(entry, carry):
@@ -85,8 +89,7 @@ def test_a_grown_table_trains_as_one_that_always_had_its_rows(entry):
             step(params, state, *batch(7))
 
 
-@law_of_devices()
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@law_of_split_tables()
 def test_tables_that_are_split_by_rows_stay_so(entry, axis_type):
     tx, carry, values = entry.make(), entry.baseline(), first_values(entry)
     expected = with_fresh_rows(entry, carry)

@@ -8,14 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax
 
 import jaxopt_pd as jpd
-from jaxopt_pd import nnx as sparse_nnx
-from tests.conformance.registry import REGISTRY, ROWS, batch
+from tests.conformance.registry import ENTRIES, ROWS, batch
 from tests.helpers import apply, assert_close, assert_identical, is_rows, temp_bytes
 
 zeros_like = functools.partial(jax.tree.map, jnp.zeros_like)
@@ -70,16 +66,23 @@ WRAPPERS = {
 }
 KINDS = "ftrl", "bounded_chain", "average_weights", "ctr_optimizer", "dpsgd"
 KINDS += ("lazy_dpsgd",)
-NAMES = st.sampled_from(sorted(WRAPPERS))
-nestings = st.lists(NAMES, max_size=2)
+
+
+def nestings(seed):
+    """For each kind, deals all wrappers out at random to two steps."""
+    rng = np.random.default_rng(seed)
+    for name in KINDS:
+        hands = rng.permutation(sorted(WRAPPERS)).reshape(2, -1).tolist()
+        for hand, may_skip in zip(hands, (False, True), strict=True):
+            places = hand[:1], hand[1:3], hand[3:]
+            yield pytest.param(name, *places, may_skip, id="-".join([name, *hand]))
 
 
 @pytest.mark.parametrize(
-    "entry", [x for x in REGISTRY if x.name in KINDS], ids=lambda entry: entry.name
+    ("name", "of_grad", "of_update", "of_both", "may_skip"), list(nestings(0))
 )
-@settings(max_examples=4)
-@given(nestings, st.tuples(NAMES, NAMES), nestings, st.booleans())
-def test_no_nesting_changes_a_step(entry, of_grad, of_update, of_both, may_skip):
+def test_no_nesting_changes_a_step(name, of_grad, of_update, of_both, may_skip):
+    entry = ENTRIES[name]
     tx, (params, state) = entry.make(), entry.baseline()
 
     def step(params, state, ids, y, flag):
@@ -108,7 +111,8 @@ def test_no_nesting_changes_a_step(entry, of_grad, of_update, of_both, may_skip)
     assert_close(after, entry.jitted(tx)(params, state, ids, y))
     if "untouched" in entry.laws:
         rest = np.setdiff1d(np.arange(ROWS), ids)
-        assert_identical(*([x[rest] for x in table] for table in (after[0], params)))
+        tables = jax.device_get((after[0], params))
+        assert_identical(*([x[rest] for x in table] for table in tables))
 
 
 TABLE, BAGS = jnp.ones((500, 32)), np.random.default_rng(0).integers(1, 99, (64, 10))
@@ -134,8 +138,8 @@ def test_zeros_list_no_row(zeroed):
 
 def test_a_gradient_and_its_update_have_one_form_that_takes_shardings():
     tx, table = jpd.rowwise_adagrad(bounds=(-1.0, 1.0)), TABLE.astype(jnp.bfloat16)
-    grads = jpd.grad(loss)(table, BAGS)
-    updates, _ = tx.update(grads, tx.init(table), table)
+    grads = jax.jit(jpd.grad(loss))(table, BAGS)
+    updates, _ = jax.jit(tx.update)(grads, tx.init(table), table)
     assert jax.tree.map(jax.typeof, grads).tree_flatten() == (
         jax.tree.map(jax.typeof, updates).tree_flatten()
     )
@@ -143,12 +147,16 @@ def test_a_gradient_and_its_update_have_one_form_that_takes_shardings():
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
     split = jax.tree.map(lambda _: jax.NamedSharding(mesh, jax.P("d")), grads)
     to_dense = jax.jit(jpd.SparseRows.to_dense, in_shardings=(split,))
-    assert_close(to_dense(jax.device_put(grads, split)), grads.to_dense(), 1e-4)
+    assert_close(
+        to_dense(jax.device_put(grads, split)),
+        jax.jit(jpd.SparseRows.to_dense)(grads),
+        1e-4,
+    )
 
 
 @pytest.mark.parametrize("is_skip_first", [False, True])
 def test_either_branch_may_skip_a_step_of_the_show_click_table(is_skip_first):
-    (entry,) = (x for x in REGISTRY if x.name == "ctr_optimizer")
+    entry = ENTRIES["ctr_optimizer"]
     tx, (params, state) = entry.make(), entry.baseline()
 
     def step(is_bad):
@@ -169,7 +177,8 @@ def test_a_step_that_closes_over_a_gradient_leaks_no_tracer():
     with jax.checking_leaks():
         for _ in range(2):
             new, _ = jax.jit(lambda t: apply(tx, grads, tx.init(t), t))(TABLE)
-    assert_close(new, apply(tx, grads.to_dense(), tx.init(TABLE), TABLE)[0])
+    densely = jax.jit(lambda t: apply(tx, jax.grad(loss)(t, BAGS), tx.init(t), t))
+    assert_close(new, densely(TABLE)[0])
 
 
 LARGE = jax.ShapeDtypeStruct((10**6, 128), jnp.float32)
@@ -203,6 +212,10 @@ def test_a_step_on_bags_stays_small(name):
 
 
 def test_a_step_on_bags_stays_small_in_nnx():
+    from flax import nnx  # It fails to import with the newest jax.
+
+    from jaxopt_pd import nnx as sparse_nnx
+
     def make():
         model = nnx.Embed(*LARGE.shape, rngs=nnx.Rngs(0))
         return model, nnx.Optimizer(model, RULE, wrt=nnx.Param)

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import threading
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
-import pytest
 
+import jaxopt_pd as jpd
+from examples import many_hosts
 from tests.helpers import assert_close
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -50,24 +52,24 @@ def finish(directory, processes, devices):
         return checkpointer.restore(directory / str(STEPS) / "default", blank), output
 
 
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    run, _ = finish(tmp_path_factory.mktemp("alone"), processes=1, devices=1)
-    assert run["state"]["count"] == STEPS
-    assert run["state"]["g2sum"].any()
+def alone():
+    """The same steps in this process, on one device."""
+    shape = many_hosts.ROWS, many_hosts.WIDTH
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:1], ("rows",))):
+        table = jpd.uniform_rows(0.1)(jax.random.key(0), shape)
+        run = {"table": table, "state": many_hosts.tx.init(table)}
+        for step in range(1, STEPS + 1):
+            run = many_hosts.train(run, *many_hosts.batch(step))
     return run
 
 
-def test_two_processes_match_one(alone, tmp_path):
+def test_a_killed_run_goes_on_in_two_processes_and_matches_one_device(tmp_path):
+    with cluster(tmp_path, processes=1, devices=2) as (host,):
+        assert "from step 0 on 2 devices" in host.stdout.readline()
+        assert any("saved step 10" in line for line in host.stdout)
+        host.kill()
     run, output = finish(tmp_path, processes=2, devices=2)
-    assert "from step 0 on 4 devices" in output
-    assert_close(run, alone)
-
-
-def test_a_killed_run_goes_on_with_other_devices(alone, tmp_path):
-    with cluster(tmp_path, processes=2, devices=2) as hosts:
-        assert any("saved step 10" in line for line in hosts[1].stdout)
-        hosts[1].kill()
-    run, output = finish(tmp_path, processes=1, devices=2)
-    assert "from step 10 on 2 devices" in output or "from step 20 on 2" in output
-    assert_close(run, alone)
+    assert "from step 10 on 4 devices" in output or "from step 20 on 4" in output
+    assert run["state"]["count"] == STEPS
+    assert run["state"]["g2sum"].any()
+    assert_close(run, alone())

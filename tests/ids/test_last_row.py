@@ -14,6 +14,7 @@ from tests.test_frozen import FOLDER, assert_other_formats_hold
 TX = jpd.sparse_adam(0.1)
 
 
+@jax.jit
 def train(params, state, rows):
     """Adam's steps on a constant gradient are all of the learning rate."""
     model = nn.Embed(*params["embedding"].shape)

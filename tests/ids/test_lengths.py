@@ -5,19 +5,17 @@ import logging
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxopt_pd as jpd
 
-ROWS = 3000
+ROWS = 3001  # No other test has compiled for this.
 
 
-@pytest.mark.parametrize("holder", [np.asarray, jax.device_put])
-def test_a_new_length_compiles_nothing(holder, caplog):
+def test_a_new_length_compiles_nothing(caplog):
     tx, table = jpd.sparse_adam(), jnp.ones((ROWS, 2))
     state, empty = tx.init(table), jpd.Vocabulary.empty(ROWS)
 
-    def run(count):
+    def run(count, holder):
         every, packed = np.arange(count), holder(jpd.pack_ids(np.arange(count)))
         rows, vocab = empty.assign(packed)
         assert rows.tolist() == vocab.find(packed).tolist() == every.tolist()
@@ -31,9 +29,9 @@ def test_a_new_length_compiles_nothing(holder, caplog):
         caplog.clear()
         with jax.log_compiles(), caplog.at_level(logging.WARNING):
             for count in counts:
-                run(count)
+                run(count, np.asarray)
+                run(count, jax.device_put)
         return [x for x in caplog.messages if x.startswith("Compiling")]
 
-    jax.clear_caches()
     assert compilations([5, 2000])
     assert compilations([0, 1, 2, 77, 1000, 1500, 1777]) == []

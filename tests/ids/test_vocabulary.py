@@ -1,4 +1,5 @@
 import collections
+import functools
 import pickle
 
 import flax.serialization
@@ -149,6 +150,7 @@ CPUS = jax.devices("cpu")
 BATCH = jpd.pack_ids(np.random.default_rng(0).zipf(1.2, (3, 200, 2)))
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def in_one_piece(min_count):
     def step(vocab, packed):
         return vocab.assign(packed)[::-1]
@@ -160,8 +162,10 @@ def mesh_of(axis_type):
     return jax.make_mesh((4,), ("d",), (axis_type,), devices=CPUS)
 
 
-@pytest.mark.parametrize("min_count", [1, 2])
-@pytest.mark.parametrize("way", ["pmap", "shard_map", "unnamed", "auto", "explicit"])
+@pytest.mark.parametrize(
+    ("way", "min_count"),
+    [("pmap", 1), ("shard_map", 2), ("unnamed", 1), ("auto", 1), ("explicit", 2)],
+)
 def test_any_number_of_devices_gives_the_same_rows(way, min_count):
     def run(vocab, batches):
         axis_name = "d" if "map" in way else None

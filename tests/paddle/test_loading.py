@@ -1,3 +1,4 @@
+import functools
 import gzip
 import shutil
 import tracemalloc
@@ -20,6 +21,7 @@ from tests.helpers import (
 from tests.rules.paddle_rules import paddle_state, table_optimizer
 
 KEY = jax.random.key(0)
+ROWS = 40  # Tables of one length share their compiled code.
 
 
 def stored_rows(r, loaded):
@@ -37,10 +39,11 @@ def stored_rows(r, loaded):
     return np.column_stack(columns)[rows] * (rows >= 0)[:, None], rows
 
 
-def load_event(name, event, **options):
+@functools.cache
+def load_event(name, event):
     r = load(name)
     tx, folder = table_optimizer(r), REFERENCE / name / event
-    return r, tx, jpd.paddle.load_table(folder, tx, dim=r["hp_dim"], **options)
+    return r, tx, jpd.paddle.load_table(folder, tx, dim=r["hp_dim"], num_rows=ROWS)
 
 
 @pytest.mark.parametrize("name", recordings("table_*"))
@@ -49,18 +52,21 @@ def test_a_checkpoint_loads_as_in_paddle(name):
     values, rows = stored_rows(r, loaded)
     assert_close(values, np.delete(r["out_reloaded_value"], 2, axis=1), 2e-6)
     lengths = r["out_reloaded_length"]
-    assert sorted(rows[lengths > 0]) == list(range(len(loaded[0].weight) - 1))
+    count = sum(lengths > 0)
+    assert sorted(rows[lengths > 0]) == list(range(count))
     assert (rows[lengths == 0] == -1).all()
-    has_vector = jpd.feature_stats(loaded[1]).has_embedding[rows] & (rows >= 0)
+    has_vector = np.asarray(jpd.feature_stats(loaded[1]).has_embedding)[rows] & (
+        rows >= 0
+    )
     np.testing.assert_array_equal(has_vector, lengths == lengths.max())
-    assert loaded[2].idle.tolist() == [0] * sum(lengths > 0) + [-1]
-    assert not loaded[0].weight[-1] and not loaded[0].embedding[-1].any()
+    assert loaded[2].idle.tolist() == [0] * count + [-1] * (ROWS - count)
+    assert not any(np.asarray(x)[count:].any() for x in loaded[0])
 
 
 @pytest.mark.parametrize("name", recordings("table_*"))
 @pytest.mark.parametrize("event", ["event23_save1", "event25_save2"])
 def test_other_modes_load_the_rows_that_were_written(name, event):
-    r, _, loaded = load_event(name, event, num_rows=40)
+    r, _, loaded = load_event(name, event)
     (values, rows), t = stored_rows(r, loaded), int(event[5:7])
     np.testing.assert_array_equal(rows >= 0, r["out_saved"][t])
     expected = np.delete(r["out_value"][t], 2, axis=1)
@@ -89,12 +95,17 @@ def test_a_loaded_table_takes_the_step_of_paddles_formulas(name):
     lengths, dim = r["out_reloaded_length"], r["hp_dim"]
     is_long, short = lengths == lengths.max(), lengths[lengths > 0].min()
     old = r["out_reloaded_value"][is_long].astype(np.float64)
-    rows = vocab.find(jpd.pack_ids(r["in_keys"][is_long]))
+    rows = np.asarray(vocab.find(jpd.pack_ids(r["in_keys"])))[is_long]
     g = np.random.default_rng(0).normal(size=(len(rows), 1 + dim)).astype(np.float32)
-    grads = jpd.FeatureTable(
-        *(jpd.SparseRows(rows, x, len(table.weight)) for x in (g[:, 0], g[:, 1:]))
-    )
-    table, _ = apply(tx, grads, state, table, impressions=jpd.Impressions(rows, 1, 2))
+
+    @jax.jit
+    def step(table, state, rows, g):
+        grads = jpd.FeatureTable(
+            *(jpd.SparseRows(rows, x, ROWS) for x in (g[:, 0], g[:, 1:]))
+        )
+        return apply(tx, grads, state, table, impressions=jpd.Impressions(rows, 1, 2))
+
+    table, _ = jax.device_get(step(table, state, rows, g))
     show = 1 if name == "table_ctr_mixed" else 2
     _, w, w_state, v, v_state = np.split(old, [5, 6, short, short + dim], axis=1)
     expected = (
@@ -153,7 +164,7 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     with pytest.raises(
         ValueError, match=f"part-000-00000, line 4: expected.*{message}"
     ):
-        from_bytes(tmp_path, GOOD + b"\n" + line)
+        from_bytes(tmp_path, GOOD + b"\n" + line, num_rows=501)
 
 
 def test_other_refusals(tmp_path):
@@ -188,7 +199,7 @@ def saved(tmp_path):
 
 
 def ids_of(loaded):
-    return sorted(jpd.unpack_ids(loaded[2].ids)[:-1].tolist())
+    return sorted(jpd.unpack_ids(loaded[2].ids)[: int(loaded[2].size)].tolist())
 
 
 @pytest.mark.parametrize(
@@ -209,20 +220,20 @@ def test_a_missing_part_is_an_error(saved, lost, options, message):
     for shard in lost:
         (saved / f"part-000-{shard:05}").unlink()
     with pytest.raises(ValueError, match=message):
-        jpd.paddle.load_table(saved, TX, dim=8, num_rows=13, **options)
+        jpd.paddle.load_table(saved, TX, dim=8, num_rows=ROWS, **options)
 
 
 @pytest.mark.parametrize("name", ["part-000-00002._COPYING_", ".part-000-00002.Ab3x"])
 def test_an_unfinished_copy_is_named(saved, name):
     (saved / "part-000-00002").rename(saved / name)
     with pytest.raises(ValueError, match=f"no part for shard 2, only {name}"):
-        jpd.paddle.load_table(saved, TX, dim=8)
+        jpd.paddle.load_table(saved, TX, dim=8, num_rows=ROWS)
 
 
 @pytest.mark.parametrize("num_shards", [None, 3])
 def test_some_shards_load_on_purpose(saved, num_shards):
     (saved / "part-000-00000").unlink()
-    options = {"dim": 8, "shards": [1], "num_shards": num_shards}
+    options = {"dim": 8, "num_rows": ROWS, "shards": [1], "num_shards": num_shards}
     loaded = jpd.paddle.load_table(saved, TX, **options)
     assert ids_of(loaded) == [43, 808, 11601656963222945101]
 
@@ -254,6 +265,12 @@ def test_keys_with_a_pattern_load_with_num_shards(tmp_path, step):
     with pytest.raises(ValueError, match="If the table is whole, pass num_shards=2"):
         jpd.paddle.load_table(tmp_path, TX, dim=2)
     assert ids_of(jpd.paddle.load_table(tmp_path, TX, dim=2, num_shards=2)) == keys
+
+
+def test_a_table_has_rows_for_the_shards_that_are_loaded(tmp_path):
+    save(tmp_path, [3, 4, 5, 7], 3)
+    vocab = jpd.paddle.load_table(tmp_path, TX, dim=2, shards=[1], num_shards=3)[2]
+    assert jpd.unpack_ids(vocab.ids).tolist() == [4, 7, 2**64 - 1]
 
 
 def test_a_small_table_may_have_empty_parts(tmp_path):
@@ -320,7 +337,7 @@ def test_parts_are_never_passed_over(tmp_path):
     (tmp_path / "linked").symlink_to(folder)
     tx = jpd.ctr_optimizer(KEY)
     lines = sum(len(file.read_bytes().splitlines()) for file in folder.iterdir())
-    assert jpd.paddle.load_table(tmp_path, tx, dim=8)[2].size == lines
+    assert jpd.paddle.load_table(tmp_path, tx, dim=8, num_rows=ROWS)[2].size == lines
     (tmp_path / "linked").unlink()
     with pytest.raises(ValueError, match=r"line 1: expected more gzip.*no bytes"):
         from_bytes(tmp_path, b"", name="part-000-00000.gz")
@@ -329,8 +346,9 @@ def test_parts_are_never_passed_over(tmp_path):
 def test_a_chain_starts_from_the_loaded_weights_and_a_partition_is_refused():
     folder, ctr = REFERENCE / "table_ctr_adagrad/event22_save0", jpd.ctr_optimizer(KEY)
     tx = optax.chain(ctr, jpd.average_weights(0.9))
-    table, state, _ = jpd.paddle.load_table(folder, tx, dim=8)
+    table, state, _ = jpd.paddle.load_table(folder, tx, dim=8, num_rows=ROWS)
     assert_identical(jpd.averaged(table, state), table)
-    assert_identical(state[0], jpd.paddle.load_table(folder, ctr, dim=8)[1])
+    alone = jpd.paddle.load_table(folder, ctr, dim=8, num_rows=ROWS)
+    assert_identical(state[0], alone[1])
     with pytest.raises(ValueError, match="must take a FeatureTable alone"):
         jpd.paddle.load_table(folder, optax.partition({0: ctr}, {"table": 0}), dim=8)

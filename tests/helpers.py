@@ -34,7 +34,21 @@ def apply(tx, grads, state, params, **extra):
     return optax.apply_updates(params, updates), state
 
 
+def first_step(tx, grads, params, **extra):
+    return apply(tx, grads, tx.init(params), params, **extra)
+
+
 jit_apply = jax.jit(apply, static_argnums=0)
+jit_first_step = jax.jit(first_step, static_argnums=0)
+
+
+def in_jit(function, *arguments):
+    """The results in NumPy. Outside jit, each operation is compiled on its own."""
+    return jax.device_get(jax.jit(function)(*arguments))
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 def is_rows(x):

@@ -15,6 +15,7 @@ from tests.helpers import apply, assert_close, assert_identical, is_rows
 KEY = jax.random.key(0)
 BATCHES = np.random.default_rng(0).integers(0, 30, (3, 8))
 MODEL = nn.Sequential([nn.Embed(500, 4), nn.Dense(2)])
+init = jax.jit(MODEL.init)
 
 
 def error(outputs):
@@ -37,7 +38,7 @@ def train(step, carry):
 
 
 def test_train_state_and_orbax(tmp_path):
-    params = MODEL.init(KEY, BATCHES[0])
+    params = init(KEY, BATCHES[0])
     start = TrainState.create(apply_fn=MODEL.apply, params=params, tx=jpd.sparse_adam())
     ours = jax.jit(
         lambda s, ids: s.apply_gradients(grads=checked(jpd.grad(loss)(s.params, ids)))
@@ -76,7 +77,7 @@ def test_equinox_filtered_update():
 
 
 def test_tables_and_an_adamw_tower_under_one_global_clip():
-    params = MODEL.init(KEY, BATCHES[0])
+    params = init(KEY, BATCHES[0])
     labels = jax.tree.map(lambda x: "table" if len(x) == 500 else "tower", params)
     clip = optax.clip_by_global_norm(0.5)
 

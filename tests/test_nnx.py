@@ -37,7 +37,7 @@ def loss(model, ids, rngs, *, metric, teacher, mode):
 
 @pytest.mark.parametrize("wrap", [nnx.jit, lambda f: f], ids=["jit", "eager"])
 def test_every_argument_changes_as_under_flaxs_own(wrap):
-    def run(module):
+    def run(module, wrap):
         model, rngs, metric = Model(nnx.Rngs(0)), nnx.Rngs(1), nnx.metrics.Average()
         optimizer = nnx.Optimizer(model, jpd.rowwise_adagrad(), wrt=nnx.Param)
         objects = model, optimizer, rngs, metric, nnx.Linear(2, 2, rngs=nnx.Rngs(2))
@@ -65,7 +65,7 @@ def test_every_argument_changes_as_under_flaxs_own(wrap):
         assert model.dropout.rngs.count[...] == 3
         return values, model.seen, nnx.state(objects, nnx.Not(nnx.RngKey))
 
-    assert_close(run(sparse_nnx), run(nnx), 1e-4)
+    assert_close(run(sparse_nnx, wrap), run(nnx, nnx.jit), 1e-4)
 
 
 def test_no_table_is_copied():
@@ -124,6 +124,12 @@ def test_the_show_click_table_under_an_nnx_optimizer():
         seen = jpd.Impressions(ids, jnp.ones(8))
         optimizer.update(model, sparse_nnx.grad(loss)(model), impressions=seen)
 
+    @jax.jit
+    def plain_step(params, state, ids):
+        grads = jpd.grad(lambda p: click_loss(**p, ids=ids))(params)
+        seen = jpd.Impressions(ids, np.ones(8))
+        return apply(tx, grads, state, params, impressions=seen)
+
     def both(act):
         new = act(nnx.state(model, nnx.Param), optimizer.opt_state)
         nnx.update(model, new[0])
@@ -143,9 +149,7 @@ def test_the_show_click_table_under_an_nnx_optimizer():
         strict=True,
     ):
         step(model, optimizer, ids)
-        grads = jpd.grad(lambda p, ids: click_loss(**p, ids=ids))(params, ids)
-        seen = jpd.Impressions(ids, np.ones(8))
-        params, state = apply(tx, grads, state, params, impressions=seen)
+        params, state = plain_step(params, state, ids)
         stats = jpd.feature_stats(optimizer.opt_state)["table"]
         assert_identical(stats.show, jpd.feature_stats(state)["table"].show)
         params, state = both(act)

@@ -3,7 +3,7 @@
 import pathlib
 import re
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import optax
 import pytest
@@ -18,14 +18,15 @@ def test_adagrad_takes_pytorchs_steps(eps):
     (code,) = re.findall(r"^\| `optim\.Adagrad` \| `(.+?)`", PAGE.read_text(), re.M)
     tx = eval(code, {"sparse": jpd.sparse, "optax": optax, "lr": 0.3, "eps": eps})
     scales = np.append(np.logspace(-8, 0, 9), 0)[:, None]
-    rng, table = np.random.default_rng(0), jnp.zeros((10, 3))
+    rng, table = np.random.default_rng(0), np.zeros((10, 3), np.float32)
     state, squares = tx.init(table), np.zeros(table.shape)
+    update = jax.jit(tx.update)
     for listed in ([0, 3, 3, 8, 9], range(10), [1, 1, 1, 3, 9], range(10)):
         ids = np.array(listed)
         values = np.float32(rng.normal(size=(len(ids), 3)) * scales[ids])
         grad = np.zeros(table.shape)
         np.add.at(grad, ids, values)
         squares += grad**2
-        updates, state = tx.update(jpd.SparseRows(ids, values, 10), state, table)
+        updates, state = update(jpd.SparseRows(ids, values, 10), state, table)
         expected = -0.3 * grad / (np.sqrt(squares) + eps)
         np.testing.assert_allclose(updates.to_dense(), expected, rtol=1e-5)

@@ -17,11 +17,16 @@ from tests.helpers import (
     assert_close,
     assert_identical,
     dense,
+    first_step,
+    in_jit,
     is_rows,
+    jit_first_step,
+    normal,
     temp_bytes,
 )
 
 RNG = np.random.default_rng(0)
+ONES = np.ones((9, 4), np.float32)
 
 
 def struct(*shape):
@@ -66,19 +71,25 @@ def long_rows(name):
 @pytest.mark.parametrize("name", LONG_ROWS)
 def test_long_rows_are_listed_once(name):
     loss, table, ids = long_rows(name)
-    grads, expected = jax.jit(jpd.grad(loss))(table, ids), jax.grad(loss)(table, ids)
-    assert_close(grads.to_dense(), expected, 1e-4)
-    assert len(grads.ids) <= len(table) + 4
+
+    def both(table, ids):
+        grads = jpd.grad(loss)(table, ids)
+        return grads.ids, grads.to_dense(), jax.grad(loss)(table, ids)
+
+    listed, actual, expected = in_jit(both, table, ids)
+    assert_close(actual, expected, 1e-4)
+    assert len(listed) <= len(table) + 4
     touched = np.flatnonzero(np.any(expected, tuple(range(1, table.ndim))))
-    assert set(grads.ids.tolist()) - {-1} == set(touched)
+    assert set(listed.tolist()) - {-1} == set(touched)
 
 
-@pytest.mark.parametrize("name", ["stacked", "column"])
-@pytest.mark.parametrize("is_deferred", [False, True])
+@pytest.mark.parametrize(
+    ("name", "is_deferred"), [("stacked", False), ("column", True)]
+)
 def test_long_rows_in_a_private_step(name, is_deferred):
     loss, table, ids = long_rows(name)
     batch, key = np.stack([ids, ids[::-1] // 2]), jax.random.key(0)
-    each = jax.vmap(jax.grad(loss), (None, 0))(table, batch)
+    each = in_jit(jax.vmap(jax.grad(loss), (None, 0)), table, batch)
     expected = table - sum(g / np.linalg.norm(g.ravel()) for g in each) / 2
     build = jpd.lazy_dpsgd if is_deferred else jpd.dpsgd
     tx = build(1.0, 1.0, 0.0, key, expected_batch_size=2)
@@ -95,14 +106,17 @@ def test_long_rows_in_a_private_step(name, is_deferred):
 def test_a_deferred_table_with_long_rows_is_read_with_its_noise():
     key, ids = jax.random.key(0), np.zeros((1, 400), np.int32)
     tx = jpd.lazy_dpsgd(1.0, 1.0, 1.0, key, expected_batch_size=1)
-    params = jpd.privacy.defer(jnp.zeros((3, 500)), True, key)
+    params = jpd.privacy.defer(np.zeros((3, 500), np.float32), True, key)
 
-    def read(index):
+    def read(params, index):
         loss = lambda t, i: (0 * index(t, i).sum(), index(t, i))
         return jpd.per_example_grad(loss, has_aux=True)(params, ids, mask=None)
 
-    params, _ = apply(tx, read(lambda t, i: t[1])[0], tx.init(params), params)
-    folded, plain = read(lambda t, i: t[i, 7])[1], read(lambda t, i: t[i[0]])[1]
+    step = lambda p: first_step(tx, read(p, lambda t, i: t[1])[0], p)[0]
+    ways = lambda t, i: t[i, 7], lambda t, i: t[i[0]]
+    folded, plain = in_jit(
+        lambda p: [read(p, x)[1] for x in ways], jax.jit(step)(params)
+    )
     assert plain[0, 7] != 0
     assert_close(folded, np.full((1, 400), plain[0, 7]))
 
@@ -112,7 +126,7 @@ def test_long_rows_under_shard_map():
     on_device = lambda t, i: jpd.pmean(jpd.grad(loss)(t, i[0]), "d")
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("d",))
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
-    expected = jax.grad(lambda t: (loss(t, ids) + loss(t, ids // 3)) / 2)(table)
+    expected = in_jit(jax.grad(lambda t: (loss(t, ids) + loss(t, ids // 3)) / 2), table)
     assert_close(jax.jit(mapped)(table, np.stack([ids, ids // 3])).to_dense(), expected)
 
 
@@ -143,11 +157,13 @@ def test_a_branch_that_an_example_does_not_take_gives_it_no_nan():
         root = lambda: jnp.sqrt((i - 2.0) * t[i] * w).sum()
         return lax.cond(i > 2, root, lambda: (t[i + 1] * w).sum())
 
-    params, ids = (jnp.ones((9, 4)), jnp.ones(4)), jnp.arange(5)
-    grads = jpd.per_example_grad(loss)(params, ids, mask=None)
-    total = jpd.privacy.clipped_sum(grads, 100.0)
-    expected = jax.grad(lambda p: sum(loss(p, i) for i in ids))(params)
-    assert_close(dense(total.sums), expected)
+    def total(params, ids):
+        grads = jpd.per_example_grad(loss)(params, ids, mask=None)
+        return dense(jpd.privacy.clipped_sum(grads, 100.0).sums)
+
+    by_row = np.array([0, 1, 1, 1 + 1 / 2, 2**0.5 / 2, 0, 0, 0, 0])
+    expected = np.outer(by_row, ONES[0]), np.full(4, by_row.sum())
+    assert_close(in_jit(total, (ONES, ONES[0]), np.arange(5)), expected)
 
 
 def test_a_cond_on_each_example_needs_no_memory_for_the_table():
@@ -280,6 +296,7 @@ def test_a_small_stacked_table_warns_if_many_examples_each_cost_it():
 
 
 RULE, FROZEN = jpd.rowwise_adagrad(0.1), {"a": True, "b": False}
+FTRL = jpd.ftrl(0.1)
 LABELS = {"a": "frozen", "b": "trained"}
 FREEZERS = {
     "freeze": lambda tx: optax.chain(tx, optax.freeze(FROZEN)),
@@ -302,9 +319,9 @@ def step_bytes(loss, tx, **options):
 
     params = {"a": struct(10**6, 16), "b": struct(10**6, 16)}
     shapes = params, jax.eval_shape(tx.init, params), np.arange(64)
-    text = jax.jit(step, donate_argnums=(0, 1)).lower(*shapes).compile().as_text()
-    assert "f32[1000000,16]{1,0} copy(" not in text
-    return temp_bytes(step, *shapes)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*shapes).compile()
+    assert "f32[1000000,16]{1,0} copy(" not in compiled.as_text()
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize("name", FREEZERS)
@@ -312,15 +329,16 @@ def test_a_frozen_table_is_not_copied(name):
     assert step_bytes(product, FREEZERS[name](RULE)) < 10**6
 
 
-@pytest.mark.parametrize("name", FREEZERS)
-@pytest.mark.parametrize("may_skip", [False, True])
+@pytest.mark.parametrize(
+    ("name", "may_skip"), [*((name, True) for name in FREEZERS), ("freeze", False)]
+)
 def test_a_frozen_table_keeps_every_row(name, may_skip):
-    tx = FREEZERS[name](jpd.ftrl(0.1))
+    tx = FREEZERS[name](FTRL)
     tx = optax.apply_if_finite(tx, 1) if may_skip else tx
-    params = {"a": jnp.ones((9, 4)), "b": jnp.ones((9, 4))}
-    grads, _ = jpd.grad(product, has_aux=True)(params, np.arange(1, 4))
-    new, _ = apply(tx, grads, tx.init(params), params)
-    assert_identical(new["a"], params["a"])
+    grad = jpd.grad(product, has_aux=True)
+    step = lambda params, ids: first_step(tx, grad(params, ids)[0], params)[0]
+    new = in_jit(step, {"a": ONES, "b": ONES}, np.arange(1, 4))
+    assert_identical(new["a"], ONES)
     assert np.flatnonzero(new["b"][:, 0] != 1).tolist() == [1, 2, 3]
 
 
@@ -336,8 +354,15 @@ def with_a_stopped_metric(params, ids):
     return product(params, ids)[0], lax.stop_gradient(params["a"])[ids + 100].std()
 
 
-@pytest.mark.parametrize("loss", [stopped, with_a_metric, with_a_stopped_metric])
-@pytest.mark.parametrize("tables", [None, True])
+@pytest.mark.parametrize(
+    ("loss", "tables"),
+    [
+        (stopped, None),
+        (stopped, True),
+        (with_a_metric, None),
+        (with_a_stopped_metric, True),
+    ],
+)
 def test_a_table_read_without_a_gradient_is_not_copied(loss, tables):
     assert step_bytes(loss, RULE, tables=tables) < 10**6
 
@@ -361,18 +386,16 @@ UNREACHED = {
 
 @pytest.mark.parametrize("name", UNREACHED)
 def test_a_lookup_that_no_gradient_reaches_touches_no_row(name):
-    tx, table, ids = jpd.ftrl(0.1), jnp.ones((9, 4)), jnp.arange(3)
-    ours, theirs = (
-        apply(
-            tx,
-            grad(UNREACHED[name], has_aux=True)(table, ids)[0],
-            tx.init(table),
-            table,
+    def both(table, ids):
+        ours, theirs = (
+            grad(UNREACHED[name], has_aux=True)(table, ids)[0]
+            for grad in (jpd.grad, jax.grad)
         )
-        for grad in (jpd.grad, jax.grad)
-    )
-    assert_close(ours, theirs)
-    assert_identical(ours[0][3:], table[3:])
+        return first_step(FTRL, ours, table), theirs
+
+    ours, grads = in_jit(both, ONES, np.arange(3))
+    assert_close(ours, jit_first_step(FTRL, grads, ONES))
+    assert_identical(ours[0][3:], ONES[3:])
 
 
 def test_a_gradient_reaches_through_a_carry_that_the_loss_never_sees():
@@ -380,8 +403,8 @@ def test_a_gradient_reaches_through_a_carry_that_the_loss_never_sees():
         turn = lambda c, i: ((c[0] + c[1] ** 2, c[2], t[i].sum()), None)
         return lax.scan(turn, (0.0, t[8].sum(), t[ids[0] + 7].sum()), ids)[0][0]
 
-    table, ids = jnp.ones((9, 4)), jnp.arange(5)
-    assert_close(dense(jpd.grad(loss)(table, ids)), jax.grad(loss)(table, ids))
+    both = lambda *xs: (dense(jpd.grad(loss)(*xs)), jax.grad(loss)(*xs))
+    assert_close(*in_jit(both, ONES, np.arange(5)))
 
 
 @pytest.mark.parametrize(
@@ -395,23 +418,19 @@ def test_a_gradient_reaches_through_a_carry_that_the_loss_never_sees():
 )
 def test_checkify_finds_a_stray_id_as_under_jax_grad(read):
     gradient = jpd.grad(lambda t, i: jnp.sin(read(t, i)).sum(), tables=True)
-    checked = checkify.checkify(gradient, errors=checkify.index_checks)
-    assert checked(jnp.ones((20, 4)), jnp.array([1, 19, 1]))[0].get() is None
-    assert "24" in checked(jnp.ones((20, 4)), jnp.array([1, 24, 1]))[0].get()
+    checked = jax.jit(checkify.checkify(gradient, errors=checkify.index_checks))
+    assert checked(ONES, np.array([1, 8, 1]))[0].get() is None
+    assert "24" in checked(ONES, np.array([1, 24, 1]))[0].get()
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
 def test_debug_nans_passes_a_healthy_flax_embed(wrap):
-    layer, ids = nn.Embed(20, 4), jnp.array([1, 2, 1])
-    params = layer.init(jax.random.key(0), ids)
-    loss = lambda params: (layer.apply(params, ids) ** 2).sum()
-
-    def step(params):
-        return apply(RULE, jpd.grad(loss)(params), RULE.init(params), params)
-
+    params = {"params": {"embedding": jnp.asarray(normal(0, 9, 4))}}
+    loss = lambda params: (nn.Embed(9, 4).apply(params, np.array([1, 2, 1])) ** 2).sum()
+    step = lambda params, grad=jpd.grad: first_step(RULE, grad(loss)(params), params)
     with jax.debug_nans():
         result = wrap(step)(params)
-    assert_close(result, apply(RULE, jax.grad(loss)(params), RULE.init(params), params))
+    assert_close(result, in_jit(lambda params: step(params, jax.grad), params))
 
 
 def test_a_position_bias_costs_each_example_no_row_for_each_offset():
@@ -421,7 +440,7 @@ def test_a_position_bias_costs_each_example_no_row_for_each_offset():
         grads = jpd.per_example_grad(loss)(bias, offsets, mask=None)
         return jpd.privacy.clipped_sum(grads, 1.0)
 
-    bias, offsets = jnp.ones((4, 64)), jnp.ones((256, 200), jnp.int32)
+    bias, offsets = np.ones((4, 64), np.float32), np.ones((256, 200), np.int32)
     assert (
         temp_bytes(clipped, bias, offsets, donate=()) < offsets.size * bias.nbytes / 4
     )

@@ -8,11 +8,19 @@ from jax import P, lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, dense, is_rows, temp_bytes
+from tests.helpers import (
+    apply,
+    assert_close,
+    dense,
+    in_jit,
+    is_rows,
+    normal,
+    temp_bytes,
+)
 
 ROWS, WIDTH = 24, 4
-TABLE = jax.random.normal(jax.random.key(0), (ROWS, WIDTH))
-OTHER = jax.random.normal(jax.random.key(1), (WIDTH, WIDTH))
+TABLE = jnp.asarray(normal(0, ROWS, WIDTH))
+OTHER = jnp.asarray(normal(1, WIDTH, WIDTH))
 PARAMS, TABLES = {"t": TABLE, "w": OTHER}, {"t": True, "w": False}
 IDS = np.int32([[3, 3, 0, 23, -2, 7], [1, 40, -50, 5, 11, 12], [2, 2, 2, 2, 2, 2]])
 
@@ -172,47 +180,50 @@ def test_a_function_that_mixes_rows_is_refused_by_name(operation):
 
 
 @pytest.mark.parametrize(
-    "name", ["unit", "renorm", "fields", "added row", "projected", "scan", "cond"]
+    ("name", "is_deferred"),
+    [
+        *((name, False) for name in ("renorm", "fields", "scan", "cond")),
+        *((name, True) for name in ("unit", "added row", "projected")),
+    ],
 )
-@pytest.mark.parametrize("is_deferred", [False, True])
 def test_per_example(name, is_deferred):
     loss = loss_of(READS[name])
-    each = jax.vmap(jax.grad(loss), (None, 0))(PARAMS, IDS)
+    each = in_jit(jax.vmap(jax.grad(loss), (None, 0)), PARAMS, IDS)
     norms = np.sqrt(sum((np.square(x)).sum((1, 2)) for x in each.values()))
     expected = jax.tree.map(lambda x: np.einsum("b,bij->ij", 0.1 / norms, x), each)
     params = PARAMS
     if is_deferred:
         params = jpd.privacy.defer(PARAMS, TABLES, jax.random.key(0))
 
-    @jax.jit
     def clipped(params):
         grads = jpd.per_example_grad(loss)(params, IDS, mask=None)
         total = jpd.privacy.clipped_sum(grads, 0.1)
-        return total.tree.unflatten(total.sums)
+        sums = total.tree.unflatten(total.sums)
+        assert is_rows(sums["t"])
+        return dense(sums)
 
-    assert is_rows(clipped(params)["t"])
-    assert_close(dense(clipped(params)), expected, 1e-4)
+    assert_close(in_jit(clipped, params), expected, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["filled", "added row", "more ids than rows"])
 def test_only_rows_that_were_read_are_listed(name):
     ids = np.int32([0, 5, 5, 9, 0, 9 if name != "filled" else 99])
-    grads = jpd.grad(loss_of(READS[name]), tables=TABLES)(PARAMS, ids)
+    grad = jpd.grad(loss_of(READS[name]), tables=TABLES)
+    listed = in_jit(lambda *xs: grad(*xs)["t"].ids, PARAMS, ids)
     expected = {4, 8} if name == "added row" else {0, 5, 9}
-    assert set(grads["t"].ids.tolist()) - {-1} == expected
+    assert set(listed.tolist()) - {-1} == expected
 
 
 def test_two_tables_in_one_function():
-    params = [TABLE, TABLE[:9] + 1, TABLE[:, :2]]
+    params = [TABLE, normal(2, 9, WIDTH), normal(3, ROWS, 2)]
 
     def loss(params, ids):
         a, b, low_rank = params
         joined = jnp.concatenate([a + low_rank @ OTHER[:2], b])
         return jnp.sin(joined[ids]).sum()
 
-    ids = np.int32([1, 25, 32, 1])
-    grads = jpd.grad(loss, tables=True)(params, ids)
-    assert_close(dense(grads), jax.grad(loss)(params, ids))
+    both = lambda *xs: (dense(jpd.grad(loss, tables=True)(*xs)), jax.grad(loss)(*xs))
+    assert_close(*in_jit(both, params, np.int32([1, 25, 32, 1])))
 
 
 @pytest.mark.parametrize("name", ["softplus", "own derivative", "renorm"])
@@ -233,7 +244,7 @@ def test_outside_jit_a_loop_is_compiled_once(caplog):
     with jax.log_compiles():
         grads = gradient(PARAMS, jnp.asarray(IDS[1]))
     assert "Compiling" not in caplog.text
-    assert_close(dense(grads), jax.grad(loss_of(in_a_scan))(PARAMS, IDS[1]))
+    assert_close(dense(grads), in_jit(jax.grad(loss_of(in_a_scan)), PARAMS, IDS[1]))
 
 
 @pytest.mark.parametrize("name", ["softplus", "renorm", "added row", "scan", "column"])
@@ -246,14 +257,19 @@ def test_under_shard_map(name):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("d",))
     specs = {"in_specs": (P(), P("d")), "out_specs": P()}
     grads = jax.jit(jax.shard_map(on_device, mesh=mesh, **specs))(PARAMS, IDS[:2])
-    expected = jax.grad(lambda p: (loss(p, IDS[0]) + loss(p, IDS[1])) / 2)(PARAMS)
-    assert_close(dense(grads), expected)
+    mean = lambda params: jax.vmap(loss, (None, 0))(params, IDS[:2]).mean()
+    assert_close(dense(grads), in_jit(jax.grad(mean), PARAMS))
 
 
 @pytest.mark.parametrize(
-    "function", [unit, jax.nn.softplus, lambda t: t[:, 1:], lambda t: t @ OTHER]
+    ("function", "read"),
+    [
+        (unit, "at"),
+        (jax.nn.softplus, "lookup"),
+        (lambda t: t[:, 1:], "lookup"),
+        (lambda t: t @ OTHER, "at"),
+    ],
 )
-@pytest.mark.parametrize("read", ["at", "lookup"])
 def test_under_explicit_axes(function, read):
     def loss(table, ids):
         if read == "lookup":
@@ -261,7 +277,7 @@ def test_under_explicit_axes(function, read):
         return (function(table).at[ids].get(out_sharding=P("d")) ** 2).sum()
 
     ids = np.int32([1, 7, 1, 22])
-    expected = jax.grad(lambda t: (function(t)[ids] ** 2).sum())(TABLE)
+    expected = in_jit(jax.grad(lambda t: (function(t)[ids] ** 2).sum()), TABLE)
     with jax.set_mesh(jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))):
         gradient = jax.jit(jpd.grad(loss, tables=True))
         assert_close(

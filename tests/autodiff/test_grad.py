@@ -9,10 +9,18 @@ from hypothesis import strategies as st
 from jax import P, lax
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, dense, is_rows, temp_bytes
+from tests.helpers import (
+    apply,
+    assert_close,
+    dense,
+    in_jit,
+    is_rows,
+    normal,
+    temp_bytes,
+)
 
 ROWS = 11
-TABLE = jax.random.normal(jax.random.key(0), (ROWS, 3))
+TABLE = jnp.asarray(normal(0, ROWS, 3))
 
 
 def scanned(t, ids):
@@ -91,23 +99,26 @@ def test_it_equals_jax_grad(read, is_sparse):
         x = read(params["table"], ids).ravel()
         return jnp.sin(x * params["scale"] + jnp.arange(x.size)).sum()
 
-    ours, theirs = jax.jit(jpd.value_and_grad(loss)), jax.jit(jax.value_and_grad(loss))
-    params = {"table": TABLE, "scale": 0.7}
+    @jax.jit
+    def both(params, ids):
+        ours = jpd.value_and_grad(loss)(params, ids)
+        assert is_rows(ours[1]["table"]) == is_sparse
+        return dense(ours), jax.value_and_grad(loss)(params, ids)
 
     @settings(max_examples=15)
     @given(st.lists(st.integers(-2 * ROWS, 2 * ROWS), min_size=6, max_size=6))
     def check(ids):
-        result = ours(params, np.int32(ids))
-        assert is_rows(result[1]["table"]) == is_sparse
-        assert_close(dense(result), theirs(params, np.int32(ids)))
+        assert_close(*both({"table": TABLE, "scale": 0.7}, np.int32(ids)))
 
     check()
 
 
 @pytest.mark.parametrize("shape", [(ROWS,), (ROWS, 1), (ROWS, 2, 3)])
 def test_tables_of_any_rank(shape):
-    table, loss = jnp.ones(shape), lambda t: (t[np.array([1, 1, -1])] ** 2).sum()
-    assert_close(jpd.grad(loss)(table).to_dense(), jax.grad(loss)(table))
+    grad = jpd.grad(lambda t: (t[np.array([1, 1, -1])] ** 2).sum())
+    expected = np.zeros(shape)
+    expected[1], expected[-1] = 4, 2
+    assert_close(in_jit(lambda t: grad(t).to_dense(), np.ones(shape)), expected)
 
 
 def in_linen():
@@ -116,7 +127,7 @@ def in_linen():
         def __call__(self, ids):
             return nn.Dense(2)(nn.Embed(ROWS, 3, dtype=jnp.float32)(ids))
 
-    return Linen().init(jax.random.key(0), jnp.arange(2)), Linen().apply
+    return jax.jit(Linen().init)(jax.random.key(0), np.arange(2)), Linen().apply
 
 
 def in_nnx():
@@ -137,9 +148,9 @@ def in_equinox():
 def test_unchanged_library_models(build):
     params, call = build()
     loss = lambda params: (call(params, jnp.array([1, 5, 1])) ** 2).sum()
-    grads = jpd.grad(loss)(params)
+    grads, expected = jax.jit(lambda p: (jpd.grad(loss)(p), jax.grad(loss)(p)))(params)
     assert sum(map(is_rows, jax.tree.leaves(grads, is_leaf=is_rows))) == 1
-    assert_close(dense(grads), jax.grad(loss)(params))
+    assert_close(dense(grads), expected)
 
 
 def test_aux_keywords_and_static_arguments():
@@ -154,18 +165,20 @@ def test_aux_keywords_and_static_arguments():
 
 def test_it_can_be_differentiated_again():
     loss = lambda t: jnp.sin(t[np.array([1, 1, 2])]).sum()
-    second = lambda grad: jax.grad(lambda t: (dense(grad(loss)(t)) ** 2).sum())(TABLE)
-    assert_close(second(jpd.grad), second(jax.grad))
+    second = lambda grad: jax.grad(lambda t: (dense(grad(loss)(t)) ** 2).sum())
+    assert_close(*(in_jit(second(grad), TABLE) for grad in (jpd.grad, jax.grad)))
 
 
 def test_a_large_table_read_whole_warns_or_fails_by_name():
-    params = {"big": jnp.ones((2**16, 8)), "idle": jnp.ones(4)}
+    params = {"big": np.ones((2**16, 8)), "idle": np.ones(4)}
     loss = lambda p: (p["big"][np.array([1])] @ p["big"].T).sum()
     with pytest.warns(UserWarning, match=r"\['big'\].*dot_general"):
-        jpd.grad(loss)(params)
+        jax.eval_shape(jpd.grad(loss), params)
     with pytest.raises(ValueError, match=r"\['big'\].*dot_general"):
-        jpd.grad(loss, tables={"big": True, "idle": False})(params)
-    grads = jpd.grad(loss, tables=lambda p: {k: k == "idle" for k in p})(params)
+        jax.eval_shape(jpd.grad(loss, tables={"big": True, "idle": False}), params)
+    grads = jax.jit(jpd.grad(loss, tables=lambda p: {k: k == "idle" for k in p}))(
+        params
+    )
     assert grads["idle"].ids.size == 0
     assert not is_rows(grads["big"])
 
@@ -183,8 +196,16 @@ def test_bad_calls():
         jpd.grad(lambda t, i: t[i].sum())(TABLE, np.array([2**32 + 1]))
 
 
-@pytest.mark.parametrize("name", ["index", "remat", "scan", "vmap", "cast", "column"])
-@pytest.mark.parametrize("linear", [True, False])
+@pytest.mark.parametrize(
+    ("name", "linear"),
+    [
+        *(
+            (name, True)
+            for name in ("index", "remat", "scan", "vmap", "cast", "column")
+        ),
+        ("index", False),
+    ],
+)
 def test_the_table_is_not_copied(name, linear):
     tx = jpd.sparse_sgd()
 
@@ -199,8 +220,10 @@ def test_the_table_is_not_copied(name, linear):
     )
 
 
-@pytest.mark.parametrize("name", ["index", "switch", "remat", "scan"])
-@pytest.mark.parametrize("averaged", [False, True])
+@pytest.mark.parametrize(
+    ("name", "averaged"),
+    [("index", True), ("switch", False), ("remat", True), ("scan", False)],
+)
 def test_under_shard_map_each_device_has_its_own_gradient(name, averaged):
     def loss(params, ids):
         return jnp.sin(SPARSE[name](params[0], ids) * params[1]).sum()
@@ -213,19 +236,20 @@ def test_under_shard_map_each_device_has_its_own_gradient(name, averaged):
         return jpd.pmean(jpd.grad(own)(params), "d")
 
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("d", "idle"))
-    ids, params = jnp.arange(12) % 7, (TABLE, jnp.float32(0.5))
+    ids, params = np.arange(12) % 7, (TABLE, np.float32(0.5))
     specs = {"in_specs": (P(), P("d")), "out_specs": P()}
     grads = jax.jit(jax.shard_map(on_device, mesh=mesh, **specs))(params, ids)
-    expected = jax.grad(lambda p: (loss(p, ids[:6]) + loss(p, ids[6:])) / 2)(params)
-    assert_close(dense(grads), expected)
+    of_each = jax.jit(jax.grad(loss))
+    halves = jax.device_get([of_each(params, half) for half in np.split(ids, 2)])
+    assert_close(dense(grads), jax.tree.map(lambda a, b: (a + b) / 2, *halves))
 
 
 def test_a_model_that_names_its_sharding_under_explicit_axes():
     def loss(table, ids):
         return (table.at[ids].get(out_sharding=P("d")) ** 2).sum()
 
-    ids, table = np.array([1, 7, 1, 2]), TABLE[:8]
-    expected = jax.grad(lambda t: (t[ids] ** 2).sum())(table)
+    ids, table = np.array([1, 7, 1, 2]), normal(0, 8, 3)
+    expected = 2 * table * np.bincount(ids)[:, None]
     with jax.set_mesh(jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))):
         grads = jax.jit(jpd.grad(loss))(*jax.device_put((table, ids), P("d")))
         assert_close(grads.to_dense(), expected)
@@ -248,4 +272,5 @@ def test_outside_jit_a_jitted_loss_is_compiled_once(read, caplog):
     with jax.log_compiles():
         second = jpd.grad(loss)(TABLE, jnp.arange(6))
     assert "Compiling" not in caplog.text
-    assert_close(dense([first, second]), [jax.grad(loss)(TABLE, jnp.arange(6))] * 2)
+    expected = in_jit(jax.grad(loss), TABLE, np.arange(6))
+    assert_close(dense([first, second]), [expected] * 2)

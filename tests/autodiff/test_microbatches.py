@@ -5,11 +5,11 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, dense, is_rows, temp_bytes
+from tests.helpers import apply, assert_close, dense, in_jit, is_rows, temp_bytes
 
 RNG = np.random.default_rng(0)
 SHAPES = {"large": (3000, 8), "weight": (3000,), "small": (6, 8), "tower": (8,)}
-PARAMS = {name: jnp.float32(RNG.normal(size=shape)) for name, shape in SHAPES.items()}
+PARAMS = {name: np.float32(RNG.normal(size=shape)) for name, shape in SHAPES.items()}
 IDS, Y = RNG.integers(-1, 40, (32, 5)), np.float32(RNG.normal(size=32))
 
 
@@ -23,14 +23,28 @@ def loss(params, ids, y, scale=1.0):
     return scale * ((logits(params, ids) - y) ** 2).mean()
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+of_the_whole_batch = jax.jit(jax.value_and_grad(loss))
+
+
 @pytest.mark.parametrize("count", [4, 8])
-def test_a_mean_loss_is_that_of_the_whole_batch(wrap, count):
-    both = wrap(jpd.value_and_grad(loss, microbatches=count))
-    value, grads = both(PARAMS, IDS, y=Y, scale=jnp.float32(2))
+def test_a_mean_loss_is_that_of_the_whole_batch(count):
+    both = jax.jit(jpd.value_and_grad(loss, microbatches=count))
+    value, grads = both(PARAMS, IDS, y=Y, scale=np.float32(2))
     assert [is_rows(grads[name]) for name in SHAPES] == [True, True, True, False]
-    assert_close((value, dense(grads)), jax.value_and_grad(loss)(PARAMS, IDS, Y, 2.0))
+    assert_close((value, dense(grads)), of_the_whole_batch(PARAMS, IDS, Y, 2.0))
     assert set(grads["small"].ids.tolist()) - {-1} == {0, 1, 2, 3, 4}
+
+
+def test_outside_jit():
+    def squares(table, ids, *, scale):
+        rows = table[ids]
+        return scale * (rows**2).mean(), {"each": rows, "mean": rows.mean()}
+
+    table, ids = PARAMS["weight"], np.array([1, 5, 1, 2])
+    both = jpd.value_and_grad(squares, True, microbatches=2)
+    results, grads = both(table, ids, scale=np.float32(2))
+    assert_close(results, squares(table, ids, scale=2))
+    assert_close(grads.to_dense(), table * np.bincount(ids, minlength=len(table)))
 
 
 def test_pieces_are_runs_of_the_batch_and_may_have_their_own_keys():
@@ -38,21 +52,21 @@ def test_pieces_are_runs_of_the_batch_and_may_have_their_own_keys():
         return logits(params, ids).var() * jax.random.normal(keys[0])
 
     keys = jax.random.split(jax.random.key(0), 2)
-    each = [jax.grad(noisy)(PARAMS, IDS[16 * i :][:16], keys[i:]) for i in (0, 1)]
+    grad = jax.grad(noisy)
+    each = [in_jit(grad, PARAMS, IDS[16 * i :][:16], keys[i : i + 1]) for i in (0, 1)]
     grads = jax.jit(jpd.grad(noisy, microbatches=2))(PARAMS, IDS, keys)
     assert_close(dense(grads), jax.tree.map(lambda a, b: (a + b) / 2, *each))
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
-def test_aux_has_the_shapes_of_the_whole_batch(wrap):
+def test_aux_has_the_shapes_of_the_whole_batch():
     def with_aux(params, ids, y):
         z, x = logits(params, ids), params["large"][ids[:, 1]]
         # A piece has 8 examples, and a row 8 numbers.
         aux = {"each": z, "mean": z.mean(), "columns": x.mean(0), "turned": x.T}
         return loss(params, ids, y), aux | {"ids": ids, "constant": 3}
 
-    _, aux = wrap(jpd.grad(with_aux, True, microbatches=4))(PARAMS, IDS, Y)
-    assert_close(aux, with_aux(PARAMS, IDS, Y)[1])
+    grad = jpd.grad(with_aux, True, microbatches=4)
+    assert_close(*in_jit(lambda *xs: (grad(*xs)[1], with_aux(*xs)[1]), PARAMS, IDS, Y))
 
 
 def test_dense_gradients_are_summed_in_float32():
@@ -107,9 +121,9 @@ def test_on_a_split_batch(how):
             grads = jax.jit(grad)(params, *batch)
         grads = dense(grads)
     if how == "explicit":
-        assert_close(grads, jax.grad(plain)(PARAMS["large"], IDS, Y))
+        assert_close(grads, in_jit(jax.grad(plain), PARAMS["large"], IDS, Y))
     else:
-        assert_close(grads, jax.grad(loss)(PARAMS, IDS, Y))
+        assert_close(grads, of_the_whole_batch(PARAMS, IDS, Y, 1.0)[1])
 
 
 def test_bad_input():
@@ -123,11 +137,11 @@ def test_bad_input():
         jpd.grad(loss, microbatches=2)(PARAMS, IDS + 2**40, Y)
     weighted = lambda p, ids, by_class: logits(p, ids).mean() * by_class[0]
     with pytest.raises(ValueError, match=r"as long as the batch.*\(2,\)"):
-        jpd.grad(weighted, microbatches=2)(PARAMS, IDS, np.ones(2))
+        jax.eval_shape(jpd.grad(weighted, microbatches=2), PARAMS, IDS, np.ones(2))
     for aux in (lambda y: jnp.outer(y, y), lambda y: jnp.tile(y, 2), jnp.argmax):
-        with_aux = lambda p, ids, y, aux=aux: (loss(p, ids, y), aux(y))
+        with_aux = lambda w, y, aux=aux: ((w * y).mean(), aux(y))
         with pytest.raises(ValueError, match="floats to average, or have one axis"):
-            jpd.grad(with_aux, True, microbatches=2)(PARAMS, IDS, Y)
+            jax.eval_shape(jpd.grad(with_aux, True, microbatches=2), 1.0, Y)
 
 
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])

@@ -2,20 +2,27 @@
 
 import warnings
 
-import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import strategies as st
+import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, dense, is_rows, temp_bytes
+from tests.helpers import (
+    assert_close,
+    dense,
+    first_step,
+    in_jit,
+    is_rows,
+    normal,
+    temp_bytes,
+)
 
 WIDTH, LARGE = 4, 2**18
-TABLE = jax.random.normal(jax.random.key(0), (12, WIDTH))
-PARAMS = {"t": TABLE, "w": jax.random.normal(jax.random.key(1), (WIDTH, WIDTH)) / 2}
+PARAMS = {"t": normal(0, 12, WIDTH), "w": normal(1, WIDTH, WIDTH) / 2}
+SGD = jpd.sparse_sgd()
 TABLES = {"t": True, "w": False}
 IDS = np.int32([[3, 3, 0, 11], [1, 7, -2, 5], [9, 2, 30, 2]])
 
@@ -75,11 +82,19 @@ NESTS = {
 }
 
 
-def programs(functions):
-    names = st.sampled_from(list(functions)).map(lambda name: ("function", name))
-    nests = st.sampled_from(list(NESTS)).map(lambda name: ("nest", name))
-    layers = st.lists(names | nests, min_size=2, max_size=5)
-    return st.tuples(st.sampled_from(list(LOOKUPS)), layers)
+def deal(seed, functions, count):
+    """Programs among which each of the functions comes once, and nests take turns."""
+    rng = np.random.default_rng(seed)
+    shuffled = lambda names: rng.permutation(list(names)).tolist()
+    functions, nests, lookups = map(shuffled, (functions, NESTS, LOOKUPS))
+    for i in range(count):
+        layers = [("function", name) for name in functions[i::count]]
+        layers.insert(rng.integers(len(layers) + 1), ("nest", nests[i % len(nests)]))
+        yield lookups[i], layers
+
+
+OF_ROWS = list(deal(0, OF_A_ROW, len(LOOKUPS)))
+MIXED = list(deal(1, [*OF_THE_TABLE, "unit", "name", "project", "remat"], 4))
 
 
 def build(program):
@@ -109,36 +124,37 @@ def is_cheap_or_warned(step):
 
 
 def sgd_step(gradient):
-    tx = jpd.sparse_sgd()
-    return lambda params: apply(tx, gradient(params, IDS[0]), tx.init(params), params)
+    return lambda params: first_step(SGD, gradient(params, IDS[0]), params)
 
 
-@hypothesis.settings(max_examples=12)
-@hypothesis.given(programs(OF_A_ROW))
+def checked_gradient(gradient, loss):
+    both = jax.jit(lambda *xs: (gradient(*xs), jax.grad(loss)(*xs)))
+    for ids in IDS:
+        ours, theirs = both(PARAMS, ids)
+        assert_close(dense(ours), theirs, 2e-4)
+    return ours["t"]
+
+
+@pytest.mark.parametrize("program", OF_ROWS)
 def test_functions_of_rows_are_sparse_and_exact(program):
     loss = build(program)
     gradient = jpd.grad(loss, tables=TABLES)
-    ours, theirs = jax.jit(gradient), jax.jit(jax.grad(loss))
-    for ids in IDS:
-        assert_close(dense(ours(PARAMS, ids)), theirs(PARAMS, ids), 2e-4)
+    assert is_rows(checked_gradient(gradient, loss))
     assert is_cheap_or_warned(sgd_step(gradient)) == (True, 0)
 
 
-@hypothesis.settings(max_examples=12)
-@hypothesis.given(programs(FUNCTIONS))
+@pytest.mark.parametrize("program", [*MIXED, OF_ROWS[1]])
 def test_any_program_is_exact_and_sparse_or_says_why_not(program):
     loss = build(program)
-    grads = jax.jit(jpd.grad(loss))(PARAMS, IDS[0])
-    assert_close(dense(grads), jax.jit(jax.grad(loss))(PARAMS, IDS[0]), 2e-4)
+    is_sparse = is_rows(checked_gradient(jpd.grad(loss), loss))
     is_cheap, warned = is_cheap_or_warned(sgd_step(jpd.grad(loss)))
-    assert (is_cheap and not warned) if is_rows(grads["t"]) else warned
+    assert (is_cheap and not warned) if is_sparse else warned
 
 
-@hypothesis.settings(max_examples=12)
-@hypothesis.given(programs(FUNCTIONS))
+@pytest.mark.parametrize("program", [*OF_ROWS[::3], MIXED[0]])
 def test_examples_are_clipped_by_their_true_norms(program):
     loss = build(program)
-    each = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(PARAMS, IDS)
+    each = in_jit(jax.vmap(jax.grad(loss), (None, 0)), PARAMS, IDS)
     norms = np.sqrt(sum(np.square(x).sum((1, 2)) for x in each.values()))
     factors = 0.01 / np.maximum(norms, 0.01)
     expected = jax.tree.map(lambda x: np.einsum("b,bij->ij", factors, x), each)

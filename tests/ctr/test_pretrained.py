@@ -1,5 +1,7 @@
 """Imported rows and counts, and eviction with a vocabulary."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,25 +15,23 @@ TX = jpd.ctr_optimizer(jax.random.key(0))
 PRETRAINED = jpd.FeatureTable(jnp.ones(4), jnp.ones((4, 2)))
 
 
+@jax.jit
 def show(table, state, rows, clicks):
     grads = jpd.grad(lambda t: jpd.lookup(t.weight, rows).sum())(table)
-    return apply(
-        TX,
-        grads,
-        state,
-        table,
-        impressions=jpd.Impressions(rows, clicks, np.maximum(clicks, 1)),
-    )
+    seen = jpd.Impressions(rows, clicks, jnp.maximum(clicks, 1))
+    return apply(TX, grads, state, table, impressions=seen)
 
 
 def test_pretrained_rows_have_max_unseen_calls_in_which_to_be_seen():
     table = PRETRAINED._replace(embedding=PRETRAINED.embedding.at[3].set(0))
-    table, state = show(table, TX.init(table), jnp.array([1]), [0])
+    table, state = show(
+        table, TX.init(table), np.array([1, -1, -1]), np.array([0, 0, 0])
+    )
     for call in range(3):
         table, state = jpd.shrink(TX, table, state, max_unseen=3)
         assert table.weight.all()
         assert table.embedding[:3].all()
-        table, state = show(table, state, jnp.array([1, 2]), [0, call])
+        table, state = show(table, state, np.array([1, 2, -1]), np.array([0, call, 0]))
     table, state = jpd.shrink(TX, table, state, max_unseen=3)
     assert (table.weight != 0).tolist() == [False, False, True, False]
     assert jpd.feature_stats(state).has_embedding.tolist() == [
@@ -50,6 +50,7 @@ def test_imported_counts_are_judged_at_once():
     assert jpd.shrink(TX, PRETRAINED, state)[0].weight.tolist() == [1, 0, 1, 1]
 
 
+@functools.cache
 def two_tables():
     params = {"a": jpd.FeatureTable.zeros(3, 2), "b": jpd.FeatureTable.zeros(3, 2)}
     params["bias"] = jnp.zeros(())
@@ -78,7 +79,7 @@ def test_counts_of_a_tree_of_tables():
 def test_an_evicted_feature_frees_its_row(wrap):
     rows, vocab = jpd.Vocabulary.empty(4).assign(jpd.pack_ids(["a", "b", "c"]))
     table = jpd.FeatureTable.zeros(4, 2)
-    table, state = show(table, TX.init(table), rows, [1, 0, 1])
+    table, state = show(table, TX.init(table), rows, np.array([1, 0, 1]))
     shrink = wrap(lambda *xs: jpd.shrink(TX, *xs[:2], vocabulary=xs[2]))
     table, state, vocab = shrink(table, state, vocab)
     assert vocab.assign(jpd.pack_ids(["d", "c", "b"]))[0].tolist() == [1, 2, -1]

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,16 +9,20 @@ from tests.rules.paddle_rules import paddle_state, table_optimizer
 KEY = jax.random.key(0)
 
 
+def stats_of(state):
+    return jax.device_get(jpd.feature_stats(state))
+
+
 def push(tx, table, state, seen, weight, embedding, first_values):
     """One step. Paddle's draws cannot be matched, so new vectors are as recorded."""
     rows = len(table.weight)
     grads = jpd.FeatureTable(
         *(jpd.SparseRows(seen.ids, g, rows) for g in (weight, embedding))
     )
-    had = jpd.feature_stats(state).has_embedding
+    had = stats_of(state).has_embedding
     table, state = jit_apply(tx, grads, state, table, impressions=seen)
-    is_new = jpd.feature_stats(state).has_embedding & ~had
-    embedding = jnp.where(is_new[:, None], first_values, table.embedding)
+    is_new = stats_of(state).has_embedding & ~had
+    embedding = np.where(is_new[:, None], first_values, table.embedding)
     return table._replace(embedding=embedding), state
 
 
@@ -49,13 +52,13 @@ def heter_optimizer(name, r):
 def test_heter_ps(name):
     r = load(name)
     tx = heter_optimizer(name, r)
-    table = jpd.FeatureTable(jnp.asarray(r["in_w"]), jnp.zeros(r["in_uniform"].shape))
+    table = jpd.FeatureTable(r["in_w"], np.zeros(r["in_uniform"].shape, np.float32))
     state = tx.init(table)
     for t, ids in enumerate(r["in_rows"]):
         seen = jpd.Impressions(ids, r["in_click"][t], r["in_show"][t], r["in_slot"][t])
         grads = -r["in_grad"][t], -r["in_mf_grad"][t]
         table, state = push(tx, table, state, seen, *grads, r["out_mf_w"][t])
-        stats = jpd.feature_stats(state)
+        stats = stats_of(state)
         actual = *table, *stats[:3], state.weight.g2sum, state.embedding.g2sum
         keys = "w", "mf_w", "show", "click", "slot", "g2sum", "mf_g2sum"
         assert_close(
@@ -84,7 +87,7 @@ def test_life_cycle(name):
             max_unseen = 3 if (name, t) == ("table_ctr_mixed", 21) else 2
             settings = r["hp_show_click_decay_rate"], r["hp_delete_threshold"]
             table, state = jpd.shrink(tx, table, state, *settings, max_unseen)
-        stats = jpd.feature_stats(state)
+        stats = stats_of(state)
         scalar_state = paddle_state(state.weight, r, "hp_embed_", rows)
         vector_state = paddle_state(state.embedding, r, "hp_embedx_", rows)
         stored = np.column_stack(

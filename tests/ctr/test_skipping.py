@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical
+from tests.helpers import apply, assert_close, assert_identical, first_step, in_jit
 
 IDS = np.random.default_rng(0).integers(0, 40, (4, 16, 3))
 
@@ -52,18 +52,23 @@ def test_a_whole_chain_around_the_table_skips_a_batch_without_trace():
 def test_an_update_that_is_longer_than_its_gradient_cannot_be_skipped():
     tx = optax.apply_if_finite(jpd.ctr_optimizer(jax.random.key(0)), 1)
     table = jpd.FeatureTable.zeros(99, 4)
-    grads = jpd.grad(lambda t: sum(x[IDS[0, 0]].sum() for x in t))(table)
+    grad = jpd.grad(lambda t: sum(x[IDS[0, 0]].sum() for x in t))
+    step = lambda t: first_step(tx, grad(t), t, impressions=jpd.Impressions(IDS[0], 1))
     with pytest.raises(TypeError, match="cond branches"):
-        tx.update(grads, tx.init(table), table, impressions=jpd.Impressions(IDS[0], 1))
+        jax.eval_shape(step, table)
 
 
 def test_new_vectors_that_find_no_place_in_the_leaves_show_as_nan():
     tx = jpd.ctr_optimizer(jax.random.key(0), threshold=0.0)
     table = jpd.FeatureTable(jnp.zeros(9), jnp.zeros((9, 2)).at[0].set(1))
-    grads = jpd.grad(lambda t: sum(x[jnp.array([0])].sum() for x in t))(table)
-    seen = jpd.Impressions([5], 1)
-    updates, _ = tx.update(grads, tx.init(table), table, impressions=seen)
-    assert np.isnan(updates.embedding.values).all()
-    new = optax.apply_updates(table, updates).embedding
+
+    def step(table):
+        grads = jpd.grad(lambda t: sum(x[jnp.array([0])].sum() for x in t))(table)
+        seen = jpd.Impressions([5], 1)
+        updates, _ = tx.update(grads, tx.init(table), table, impressions=seen)
+        return updates.embedding.values, optax.apply_updates(table, updates).embedding
+
+    values, new = in_jit(step, table)
+    assert np.isnan(values).all()
     assert_close(new[0], np.full(2, 0.95))
     assert 0 < abs(new[5]).min() < 1e-4

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical, jit_apply
+from tests.helpers import apply, assert_close, assert_identical, first_step, jit_apply
 
 KEY = jax.random.key(0)
 ROWS, DIM = 500, 8
@@ -23,6 +23,8 @@ def grads_of(ids):
 def show(tx, ids, carry=None, clicks=1.0, **options):
     blank = jpd.FeatureTable.zeros(ROWS, DIM)
     table, state = carry or (blank, tx.init(blank))
+    if np.ndim(ids) == 1 and len(ids) < 4:  # With padding, steps share one program.
+        ids = [*ids] + [-1] * (4 - len(ids))
     seen = jpd.Impressions(ids, clicks, **options)
     return jit_apply(tx, grads_of(ids), state, table, impressions=seen)
 
@@ -79,7 +81,7 @@ def test_a_tree_of_tables_beside_a_tower():
 def test_an_evicted_row_is_as_if_never_seen(weight):
     rules = {"weight": weight, "embedding": jpd.sparse_adam()}
     tx = jpd.ctr_optimizer(KEY, **rules, threshold=1.0)
-    first = show(tx, [5], slots=[3])
+    first = show(tx, [5], slots=3)
     evicted = jpd.shrink(tx, *show(tx, [5], first), delete_threshold=9.0)
     blank = jpd.FeatureTable.zeros(ROWS, DIM)
 
@@ -88,7 +90,7 @@ def test_an_evicted_row_is_as_if_never_seen(weight):
         return table, jpd.feature_stats(state), [x for x in rules if x.ndim]
 
     assert_identical(visible(*evicted), visible(blank, tx.init(blank)))
-    again = show(tx, [5], evicted, slots=[3])
+    again = show(tx, [5], evicted, slots=3)
     assert_identical(visible(*again)[1:], visible(*first)[1:])
     assert (again[0].embedding[5] != first[0].embedding[5]).all()
 
@@ -116,7 +118,7 @@ def test_slots_clicks_and_padding():
     stats = jpd.feature_stats(show(EAGER, [0], carry, clicks=0)[1])
     assert [x[:3].tolist() for x in stats[:3]] == [[2, 2, 1], [1, 1, 1], [7, 7, 4]]
     assert stats.show.sum() == 5
-    assert jpd.feature_stats(show(EAGER, [1], carry, slots=[2])[1]).slot[1] == 2
+    assert jpd.feature_stats(show(EAGER, [1], carry, slots=2)[1]).slot[1] == 2
 
 
 def test_pretrained_vectors_count_as_earned():
@@ -145,18 +147,14 @@ def test_bad_calls():
         jpd.feature_stats(jpd.sparse_sgd().init(table))
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -5.0])
-@pytest.mark.parametrize("field", ["clicks", "shows"])
-def test_a_bad_count_counts_nothing(field, bad):
+def test_a_bad_count_counts_nothing():
     tx = jpd.ctr_optimizer(KEY, threshold=2.0, scale_by_show=True)
-
-    @jax.jit
-    def step(count):
-        return show(tx, [3], **{"clicks": 1.0, "shows": 1.0, field: count})
-
-    assert_identical(step(bad), step(0.0))
-    carry = show(tx, [3, 3], step(bad))
-    assert jpd.feature_stats(carry[1]).has_embedding[3]
+    step = jax.jit(lambda clicks, shows: show(tx, [3], clicks=clicks, shows=shows))
+    for bad in (np.nan, np.inf, -5.0):
+        for spoiled, clean in (((bad, 1.0), (0.0, 1.0)), ((1.0, bad), (1.0, 0.0))):
+            assert_identical(step(*spoiled), step(*clean))
+            carry = show(tx, [3, 3], step(*spoiled))
+            assert jpd.feature_stats(carry[1]).has_embedding[3]
 
 
 @pytest.mark.parametrize("part", ["weight", "embedding", "counts"])
@@ -200,8 +198,8 @@ def test_state_that_starts_at_infinity_is_not_broken():
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_row_whose_gradient_is_not_finite_stays_as_it_is(bad):
     table, state = show(EAGER, [1, 2], clicks=9, shows=9)
-    grads = jpd.FeatureTable(*(x * bad for x in grads_of([1])))
-    seen = jpd.Impressions([1], 1)
+    grads = jpd.FeatureTable(*(x * bad for x in grads_of([1, -1, -1, -1])))
+    seen = jpd.Impressions([1, -1, -1, -1], 1.0)
     new, after = jit_apply(EAGER, grads, state, table, impressions=seen)
     assert_identical(new, table)
     assert_identical([x.g2sum for x in after[-2:]], [x.g2sum for x in state[-2:]])
@@ -242,9 +240,12 @@ def test_the_last_row_earns_a_vector_if_the_model_reads_it_for_unknown_ids(
         jnp.array([-1, 0, -1]),
     )
     table = jpd.FeatureTable.zeros(4, 2)
-    grads = grad(lambda t: sum(read(x, rows).sum() for x in t))(table)
-    table, state = apply(
-        tx, grads, tx.init(table), table, impressions=jpd.Impressions(rows, 1)
-    )
+
+    @jax.jit
+    def step(table, rows):
+        grads = grad(lambda t: sum(read(x, rows).sum() for x in t))(table)
+        return first_step(tx, grads, table, impressions=jpd.Impressions(rows, 1))
+
+    table, state = step(table, rows)
     assert jpd.feature_stats(state).show.tolist() == [1, 0, 0, shows]
     assert table.embedding[-1].any() == bool(shows)

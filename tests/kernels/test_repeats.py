@@ -1,11 +1,10 @@
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxopt_pd._kernels import repeats, sorting
-from tests.helpers import draw_ids
+from tests.helpers import draw_ids, in_jit
 
 
 @pytest.mark.parametrize(
@@ -19,7 +18,7 @@ from tests.helpers import draw_ids
 def test_each_way_to_merge_finds_the_first_position(method, seed, size, num_rows):
     ids = draw_ids(seed, size, num_rows)
     _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
-    found = jax.jit(method)(ids)
+    found = in_jit(method, ids)
     np.testing.assert_array_equal(found[ids >= 0], first[inverse][ids >= 0])
 
 

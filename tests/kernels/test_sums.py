@@ -30,7 +30,8 @@ def test_pooled_rows_sum_as_in_numpy(length, width, seed):
     weights[~real] = np.nan
     expected = np.zeros((ROWS, width))
     np.add.at(expected, ids[real], (weights[:, None] * vectors[sources])[real])
-    *tables, distinct, count = sums(ids, _kernels.Pooled(sources, weights, vectors))
+    pooled = _kernels.Pooled(sources, weights, vectors)
+    *tables, distinct, count = jax.device_get(sums(ids, pooled))
     assert_close(tables, [expected] * 2, 1e-4)
     assert distinct[:count].tolist() == list(dict.fromkeys(ids[real]))
     assert (distinct[count:] == -1).all()

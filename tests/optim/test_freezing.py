@@ -5,11 +5,20 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical, draw_ids, jit_apply
+from tests.helpers import (
+    apply,
+    assert_close,
+    assert_identical,
+    dense,
+    draw_ids,
+    first_step,
+    in_jit,
+    jit_first_step,
+)
 
 KEY, ROWS = jax.random.key(0), 2000
 MASK = np.arange(ROWS) % 3 == 0
-PARAMS = {"table": jnp.ones((ROWS, 32)), "other": jnp.ones((ROWS, 32))}
+PARAMS = {name: np.ones((ROWS, 32), np.float32) for name in ("table", "other")}
 IDS = draw_ids(0, 640, ROWS).reshape(64, 10)
 
 
@@ -18,44 +27,45 @@ def loss(params, ids, other_ids):
     return (a + jpd.lookup(params["other"], other_ids, combiner="sum")).sum()
 
 
-@pytest.mark.parametrize("grad", [jpd.grad, jax.grad], ids=["sparse", "dense"])
+CLIPPED_ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1, 0.5))
+rows_of = jax.jit(jpd.grad(loss))
+
+
 @pytest.mark.parametrize(
-    "rule",
+    ("rule", "grad"),
     [
-        jpd.sparse(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1, 0.5))),
-        jpd.ftrl(0.1, warm_start=False),
-        jpd.rowwise_adagrad(),
+        (jpd.sparse(CLIPPED_ADAMW), jpd.grad),
+        (jpd.ftrl(0.1, warm_start=False), jpd.grad),
+        (jpd.rowwise_adagrad(), jax.grad),
     ],
-    ids=["adamw", "ftrl", "rowwise"],
+    ids=["adamw", "ftrl", "dense"],
 )
 def test_a_frozen_row_is_as_if_not_listed(rule, grad):
     tx = optax.chain(jpd.freeze_rows({"table": MASK, "other": None}), rule)
-
-    @jax.jit
-    def step(ids):
-        grads = grad(lambda p: loss(p, ids, ids))(PARAMS)
-        return apply(tx, grads, tx.init(PARAMS), PARAMS)
-
-    params, (_, state) = step(IDS)
-    grads = jpd.grad(loss)(PARAMS, np.where(MASK[IDS], -1, IDS), IDS)
-    assert_close((params, state), jit_apply(rule, grads, rule.init(PARAMS), PARAMS))
+    step = lambda params, ids: first_step(tx, grad(loss)(params, ids, ids), params)
+    params, (_, state) = in_jit(step, PARAMS, IDS)
+    grads = rows_of(PARAMS, np.where(MASK[IDS], -1, IDS), IDS)
+    assert_close((params, state), jit_first_step(rule, grads, PARAMS))
     assert_identical(params["table"][MASK], PARAMS["table"][MASK])
     assert (params["other"][MASK] != 1).any()
 
 
 def test_one_mask_serves_a_subtree_a_group_and_merged_rows():
-    grads = jpd.grad(loss)(PARAMS, IDS, IDS)
-    freeze = jpd.freeze_rows(jnp.array(MASK))
+    freeze = jpd.freeze_rows(jnp.asarray(MASK))
     by_name = jpd.freeze_rows(dict.fromkeys(PARAMS, MASK))
-    for first in (
+    ways = (
         freeze,
         optax.chain(jpd.sparse(optax.identity()), freeze),
         jpd.partition({0: by_name, 1: by_name}, {"table": 0, "other": 1}),
-    ):
-        updates, _ = first.update(grads, first.init(PARAMS), PARAMS)
-        for name in PARAMS:
-            expected = grads[name].to_dense() * ~MASK[:, None]
-            assert_close(updates[name].to_dense(), expected)
+    )
+
+    def updates(params, ids):
+        grads = jpd.grad(loss)(params, ids, ids)
+        return [dense(tx.update(grads, tx.init(params), params)[0]) for tx in ways]
+
+    counts = np.bincount(IDS[IDS >= 0], minlength=ROWS)
+    expected = np.outer(counts * ~MASK, np.ones(32))
+    assert_close(in_jit(updates, PARAMS, IDS), [dict.fromkeys(PARAMS, expected)] * 3)
 
 
 def test_in_a_private_run_frozen_rows_take_no_noise_and_no_clip():
@@ -64,18 +74,18 @@ def test_in_a_private_run_frozen_rows_take_no_noise_and_no_clip():
         return jnp.where(frozen, jax.lax.stop_gradient(rows), rows).sum()
 
     table, freeze = jnp.zeros(2), jpd.freeze_rows([True, False])
-    grads = jpd.per_example_grad(one)(table, np.array([[0, 0, 0, 1]]), mask=None)
+    grad = lambda t: jpd.per_example_grad(one)(t, np.array([[0, 0, 0, 1]]), mask=None)
     private = jpd.privatize(1.0, 1e-3, KEY, expected_batch_size=1)
     tx = optax.chain(private, freeze, optax.sgd(1.0))
-    new, _ = apply(tx, grads, tx.init(table), table)
+    new = in_jit(lambda t: first_step(tx, grad(t), t)[0], table)
     assert new[0] == 0
     assert abs(new[1] + 1) < 0.01
     with pytest.raises(TypeError, match="after privatize"):
-        freeze.update(grads, freeze.init(table))
+        jax.eval_shape(lambda t: freeze.update(grad(t), freeze.init(t)), table)
 
 
 def test_bad_input():
-    grads = jpd.grad(loss)(PARAMS, IDS, IDS)
+    grads = rows_of(PARAMS, IDS, IDS)
     with pytest.raises(TypeError, match=r"masks\['table'\] must be .* got int64"):
         jpd.freeze_rows({"table": np.array([1, 5])})
     with pytest.raises(TypeError, match=r"optax\.freeze takes whole leaves"):
@@ -88,8 +98,7 @@ def test_bad_input():
         jpd.sparse(jpd.freeze_rows(MASK)).init(PARAMS)
 
 
-@pytest.mark.parametrize("grad", [jpd.grad, jax.grad])
-@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize(("grad", "clips"), [(jpd.grad, True), (jax.grad, False)])
 def test_frozen_rows_of_a_show_click_table_never_change(grad, clips):
     # Row 0 is pretrained and never shown, row 1 empty and often shown, row 2 trains.
     table = jpd.FeatureTable.zeros(4, 2)

@@ -7,9 +7,9 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close
+from tests.helpers import apply, assert_close, in_jit
 
-TABLE, IDS = jnp.ones((50, 2)), jnp.array([3, 7, 3])
+TABLE, IDS = jnp.ones((50, 2)), np.array([3, 7, 3])
 AFTER_A_RULE = {
     "renorm_rows": jpd.renorm_rows(1.0),
     "average_weights": jpd.average_weights(0.5),
@@ -77,4 +77,5 @@ def test_the_right_order_passes(wrap, grad):
     trace(wrap(jpd.sparse(DECAY), bounded, *AFTER_A_RULE.values()), grad)
     trace(wrap(jpd.sparse(optax.adamw(0.1)), *reversed(AFTER_A_RULE.values())), grad)
     decoupled = wrap(jpd.sparse_sgd(0.25), jpd.sparse(optax.add_decayed_weights(-0.1)))
-    assert_close(step(decoupled, grad)[IDS, 0], np.array([0.4, 0.65, 0.4]))
+    table = in_jit(lambda table: step(decoupled, grad, table), TABLE)
+    assert_close(table[IDS, 0], np.array([0.4, 0.65, 0.4]))

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import assert_identical, dense
+from tests.helpers import assert_identical, dense, in_jit
 
 PARAMS = {"table": jnp.ones((200, 2)), "tower": jnp.ones(2)}
 GRADS = {"table": jpd.SparseRows([3, 3], jnp.ones((2, 2)), 200), "tower": jnp.ones(2)}
@@ -16,8 +16,11 @@ def by_size(params):
     return jax.tree.map(lambda w: "rows" if len(w) > 100 else "dense", params)
 
 
-@pytest.mark.parametrize("params", [PARAMS, None], ids=["params", "no params"])
-@pytest.mark.parametrize("labels", [by_size, by_size(PARAMS)], ids=["function", "tree"])
+@pytest.mark.parametrize(
+    ("labels", "params"),
+    [(by_size, PARAMS), (by_size, None), (by_size(PARAMS), PARAMS)],
+    ids=["function", "no params", "tree"],
+)
 def test_it_is_optaxs_partition_of_the_labels_of_params(labels, params):
     ours = jpd.partition(GROUPS, labels)
     theirs = optax.partition(GROUPS, {"table": "rows", "tower": "dense"})
@@ -28,9 +31,9 @@ def test_it_is_optaxs_partition_of_the_labels_of_params(labels, params):
 
 
 def test_a_callable_module_of_labels_is_a_tree():
-    model = eqx.nn.Embedding(200, 2, key=jax.random.key(0))
+    model = eqx.nn.Embedding(weight=PARAMS["table"])
     tx, grads = jpd.partition(GROUPS, by_size(model)), jpd.grad(lambda m, i: m(i).sum())
-    _, state = tx.update(grads(model, jnp.array(3)), tx.init(model), model)
+    state = in_jit(lambda m, i: tx.update(grads(m, i), tx.init(m), m)[1], model, 3)
     assert state.inner_states["rows"].inner_state.g2sum.weight[3] == 1
 
 

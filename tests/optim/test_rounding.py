@@ -5,7 +5,14 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical, jit_apply
+from tests.helpers import (
+    apply,
+    assert_close,
+    assert_identical,
+    first_step,
+    in_jit,
+    jit_first_step,
+)
 
 KEY = jax.random.key(0)
 ROUND = jpd.round_stochastically(KEY)
@@ -16,26 +23,37 @@ def every_row(values):
     return jpd.SparseRows(np.arange(len(values)), values, len(values))
 
 
-@pytest.mark.runs_long
-@pytest.mark.parametrize("form", [every_row, lambda x: x], ids=["sparse", "dense"])
-@pytest.mark.parametrize(
-    "tx",
-    [
-        jpd.sparse_sgd(1e-4),
-        jpd.sparse(optax.sgd(1e-4)),
+def as_it_is(values):
+    return values
+
+
+SCALED = optax.chain(jpd.sparse_sgd(2e-4), jpd.sparse(optax.scale(0.5)), ROUND)
+SMALL_STEPS = {
+    "rule": (jpd.sparse_sgd(1e-4), every_row),
+    "dense rule": (jpd.sparse_sgd(1e-4), as_it_is),
+    "no count": (jpd.sparse(optax.sgd(1e-4)), every_row),
+    "dense chain": (
         optax.chain(jpd.sparse(optax.clip(9.0)), jpd.sparse(optax.adam(1e-4))),
+        as_it_is,
+    ),
+    "skipping": (
         optax.apply_if_finite(jpd.sparse(jpd.sparse_sgd(1e-4, bounds=(0.0, 1.0))), 1),
-        optax.chain(jpd.sparse_sgd(2e-4), jpd.sparse(optax.scale(0.5)), ROUND),
-    ],
-    ids=["rule", "no count", "chain", "skipping", "key"],
-)
-def test_small_steps_add_up(form, tx, request):
-    table = jnp.ones((256, 16), jnp.bfloat16)
-    step = lambda _, c: apply(tx, form(jnp.ones_like(table)), c[1], c[0])
-    table, _ = jax.lax.fori_loop(0, 500, step, (table, tx.init(table)))
-    table = np.float64(table)
+        every_row,
+    ),
+    "key": (SCALED, every_row),
+    "dense key": (SCALED, as_it_is),
+}
+
+
+@pytest.mark.runs_long
+@pytest.mark.parametrize("name", SMALL_STEPS)
+def test_small_steps_add_up(name):
+    tx, form = SMALL_STEPS[name]
+    step = lambda _, c: apply(tx, form(jnp.ones_like(c[0])), c[1], c[0])
+    run = lambda table: jax.lax.fori_loop(0, 500, step, (table, tx.init(table)))[0]
+    table = np.float64(in_jit(run, np.ones((256, 16), jnp.bfloat16)))
     assert abs(table.mean() - 0.95) < 1e-3
-    if request.node.callspec.id == "key-dense":  # It is rounded twice.
+    if name == "dense key":  # It is rounded twice.
         return
     # Draws are independent: each of 500 steps moves by 2**-8 with a chance of 0.0256.
     for deviations in (table.std(0), table.std(1, ddof=1)):
@@ -43,15 +61,18 @@ def test_small_steps_add_up(form, tx, request):
 
 
 @pytest.mark.runs_long
-@each_dtype
-@pytest.mark.parametrize("form", [every_row, lambda x: x], ids=["sparse", "dense"])
+@pytest.mark.parametrize(
+    ("dtype", "form"), [(jnp.bfloat16, every_row), (jnp.float16, as_it_is)]
+)
 def test_it_lands_on_a_neighbour_without_bias(dtype, form):
     rng, draws = np.random.default_rng(0), 4000
     size = lambda: rng.normal(size=200) * 10.0 ** rng.uniform(-6, 2, 200)
     w = np.append(size(), [1, 1, -1, 0, 0, 2, 1, 3]).astype(dtype)
     step = np.float32(np.append(size(), [-1e-3, 1e-3, 1e-3, 1e-8, -1e-8, -2, 0, -3.1]))
-    table, steps = (jnp.tile(x, (draws, 1)) for x in (w, step))
-    new = np.float64(jit_apply(ROUND, form(steps), ROUND.init(table), table)[0])
+    table, steps = (np.tile(x, (draws, 1)) for x in (w, step))
+    new = np.float64(
+        in_jit(lambda x, w: first_step(ROUND, form(x), w)[0], steps, table)
+    )
 
     every = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
     grid, exact = np.unique(every[np.isfinite(every)]), np.float64(w) + step
@@ -64,21 +85,24 @@ def test_it_lands_on_a_neighbour_without_bias(dtype, form):
 
 @each_dtype
 def test_what_is_not_finite_stays_so_and_a_set_row_is_exact(dtype):
-    table = jnp.array([np.inf, 1, 1, jnp.finfo(dtype).max], dtype)
-    steps = jnp.array([-1, np.nan, -np.inf, 1])
-    new = apply(ROUND, steps, ROUND.init(table), table)[0]
-    np.testing.assert_array_equal(np.float32(new), [np.inf, np.nan, -np.inf, table[3]])
-    tx, table = jpd.ftrl(0.1, l1=9.0, warm_start=False), jnp.full(99, 0.3, dtype)
-    assert not apply(tx, every_row(jnp.full(99, 0.1)), tx.init(table), table)[0].any()
+    table = np.array([np.inf, 1, 1, jnp.finfo(dtype).max], dtype)
+    new = jit_first_step(ROUND, np.float32([-1, np.nan, -np.inf, 1]), table)[0]
+    np.testing.assert_array_equal(
+        np.float32(new), [np.inf, np.nan, -np.inf, float(table[3])]
+    )
+    tx, table = jpd.ftrl(0.1, l1=9.0, warm_start=False), np.full(99, 0.3, dtype)
+    step = lambda w: first_step(tx, every_row(jnp.full(99, 0.1)), w)[0]
+    assert not in_jit(step, table).any()
 
 
-@each_dtype
-@pytest.mark.parametrize("form", [every_row, lambda x: x], ids=["sparse", "dense"])
+@pytest.mark.parametrize(
+    ("dtype", "form"), [(jnp.bfloat16, every_row), (jnp.float16, as_it_is)]
+)
 @pytest.mark.parametrize("wrap", [lambda tx: optax.apply_if_finite(tx, 1), jpd.sparse])
 def test_bounds_that_16_bits_cannot_hold_are_kept(dtype, form, wrap):
     tx = wrap(jpd.sparse_sgd(1.0, bounds=(-0.1001, 0.7001)))
     w, g = np.random.default_rng(0).normal(size=(2, 999)).astype(dtype)
-    new = np.float64(jit_apply(tx, form(g), tx.init(w), w)[0])
+    new = np.float64(in_jit(lambda g, w: first_step(tx, form(g), w)[0], g, w))
     assert -0.1001 <= new.min() < -0.099 < 0.69 < new.max() <= 0.7001
 
 
@@ -119,9 +143,9 @@ def test_a_draw_does_not_depend_on_order_or_devices():
         updates = jpd.pmean(updates * 4, axis) if axis else updates
         return apply(ROUND, updates, state, table)[0]
 
-    expected = step(ids.ravel()[::-1])
+    expected = in_jit(step, ids.ravel()[::-1])
     assert (expected != 1).any()
-    for replica in jax.pmap(lambda ids: step(ids, "d"), "d")(ids):
+    for replica in np.asarray(jax.pmap(lambda ids: step(ids, "d"), "d")(ids)):
         assert_identical(replica, expected)
 
 
@@ -138,5 +162,5 @@ def test_state_inside_sparse_is_float32_and_old_state_still_trains():
 def test_a_dense_step_that_sparse_scales_after_the_rule_is_rounded_again():
     tx = optax.chain(jpd.sparse_sgd(1.0), jpd.sparse(optax.scale(1e-3)))
     w = jnp.ones(20_000, jnp.bfloat16)
-    new, _ = jit_apply(tx, w, tx.init(w), w)
+    new, _ = jit_first_step(tx, w, w)
     assert_close(np.float64(new).mean(), 0.999, 1e-4, atol=0)

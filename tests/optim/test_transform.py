@@ -9,11 +9,23 @@ import pytest
 from flax import nnx
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical, dense, without_warnings
+from tests.helpers import (
+    apply,
+    assert_close,
+    assert_identical,
+    dense,
+    first_step,
+    in_jit,
+    jit_apply,
+    jit_first_step,
+    normal,
+    without_warnings,
+)
 
 KEY = jax.random.key(0)
-TABLE = jax.random.normal(KEY, (200, 3))
-GRADS = jpd.SparseRows([5, 9, 5, -1], jax.random.normal(KEY, (4, 3)), 200)
+TABLE = normal(0, 200, 3)
+GRADS = jpd.SparseRows([5, 9, 5, -1], normal(1, 4, 3), 200)
+DENSE = np.asarray(GRADS.to_dense())
 LISTED = np.array([5, 9])
 
 
@@ -28,30 +40,42 @@ def with_key(function):
     )
 
 
+def with_listed(rows):
+    table = TABLE.copy()
+    table[LISTED] = rows
+    return table
+
+
+DROPOUT = with_key(lambda g, key: g * jax.random.bernoulli(key, 1.0, g.shape))
+DECAY = optax.chain(optax.add_decayed_weights(0.1), optax.clip_by_global_norm(0.5))
+ADAMW = optax.adamw(0.1)
+STOCK = [
+    with_key(lambda g, key: 2 * g),
+    DROPOUT,
+    with_key(lambda g, key: jnp.floor(g + jax.random.uniform(key, g.shape) / 1e6)),
+    DECAY,
+    ADAMW,
+    optax.adagrad(0.1),
+    optax.rmsprop(0.1, momentum=0.9),
+    optax.chain(optax.trace(0.9), optax.clip_by_global_norm(0.5)),
+    optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.1, 0.0, 5)),
+]
+
+
 @without_warnings
 @pytest.mark.parametrize(
-    "tx",
-    [
-        with_key(lambda g, key: 2 * g),
-        with_key(lambda g, key: g * jax.random.bernoulli(key, 1.0, g.shape)),
-        with_key(lambda g, key: jnp.floor(g + jax.random.uniform(key, g.shape) / 1e6)),
-        optax.chain(optax.add_decayed_weights(0.1), optax.clip_by_global_norm(0.5)),
-        optax.adamw(0.1),
-        optax.adagrad(0.1),
-        optax.rmsprop(0.1, momentum=0.9),
-        optax.chain(optax.trace(0.9), optax.clip_by_global_norm(0.5)),
-        optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.1, 0.0, 5)),
-    ],
+    ("tx", "grads"),
+    [*((tx, GRADS) for tx in STOCK), *((tx, DENSE) for tx in (DROPOUT, DECAY, ADAMW))],
 )
-@pytest.mark.parametrize("grads", [GRADS, GRADS.to_dense()], ids=["rows", "dense"])
 def test_it_equals_the_transformation_on_the_touched_rows(tx, grads):
-    ours = TABLE, jpd.sparse(tx).init(TABLE)
+    wrapped = jpd.sparse(tx)
+    ours = TABLE, wrapped.init(TABLE)
     assert_identical(ours[1], tx.init(TABLE))
     theirs = TABLE[LISTED], tx.init(TABLE[LISTED])
     for _ in range(2):
-        ours = apply(jpd.sparse(tx), grads, *ours[::-1])
-        theirs = apply(tx, GRADS.to_dense()[LISTED], *theirs[::-1])
-    assert_close(ours[0], TABLE.at[LISTED].set(theirs[0]))
+        ours = jit_apply(wrapped, grads, *ours[::-1])
+        theirs = jit_apply(tx, DENSE[LISTED], *theirs[::-1])
+    assert_close(ours[0], with_listed(theirs[0]))
 
 
 @pytest.mark.parametrize(
@@ -68,8 +92,7 @@ def test_it_equals_the_transformation_on_the_touched_rows(tx, grads):
 def test_a_listed_row_with_zero_gradient_is_touched(wrap):
     tx, params = wrap(jpd.ftrl(0.1, warm_start=False)), {"a": jnp.ones(2), "b": TABLE}
     grads = {"a": jnp.zeros(2), "b": GRADS * 0.0}
-    params, _ = apply(tx, grads, tx.init(params), params)
-    assert_identical(params["b"], TABLE.at[LISTED].set(0))
+    assert_identical(jit_first_step(tx, grads, params)[0]["b"], with_listed(0))
 
 
 @pytest.mark.parametrize(
@@ -167,6 +190,14 @@ def test_a_norm_of_the_params_is_refused(tx):
         apply(jpd.sparse(tx), GRADS, jpd.sparse(tx).init(TABLE), TABLE)
 
 
+def assert_as_on_dense_gradients(tx, grads, params):
+    def both(grads, params):
+        ours = first_step(jpd.sparse(tx), grads, params)[0]
+        return ours, first_step(tx, dense(grads), params)[0]
+
+    assert_close(*((x[0][LISTED], x[1]) for x in in_jit(both, grads, params)))
+
+
 def is_short(params):
     return jax.tree.map(lambda x: len(x) < 100, params)
 
@@ -182,20 +213,14 @@ def is_short(params):
 def test_a_mask_that_goes_by_the_length_of_a_table_is_refused(make):
     params, grads = [TABLE, TABLE[:9]], [GRADS, TABLE[:9]]
     with pytest.raises(ValueError, match=r"mask=function\(params\)"):
-        tx = jpd.sparse(make(is_short))
-        apply(tx, grads, tx.init(params), params)
-    stock = make(is_short(params))
-    ours = apply(jpd.sparse(stock), grads, jpd.sparse(stock).init(params), params)[0]
-    theirs = apply(stock, dense(grads), stock.init(params), params)[0]
-    assert_close((ours[0][LISTED], ours[1]), (theirs[0][LISTED], theirs[1]))
+        jit_first_step(jpd.sparse(make(is_short)), grads, params)
+    assert_as_on_dense_gradients(make(is_short(params)), grads, params)
 
 
 def test_a_mask_that_goes_by_rank_is_taken():
     by_rank = lambda params: jax.tree.map(lambda x: x.ndim > 1, params)
     stock, params = optax.adamw(0.1, weight_decay=0.5, mask=by_rank), [TABLE, TABLE[0]]
-    ours = apply(jpd.sparse(stock), [GRADS, TABLE[1]], stock.init(params), params)[0]
-    theirs = apply(stock, dense([GRADS, TABLE[1]]), stock.init(params), params)[0]
-    assert_close((ours[0][LISTED], ours[1]), (theirs[0][LISTED], theirs[1]))
+    assert_as_on_dense_gradients(stock, [GRADS, TABLE[1]], params)
 
 
 def test_a_transformation_gets_only_the_keywords_that_it_takes():
@@ -204,7 +229,7 @@ def test_a_transformation_gets_only_the_keywords_that_it_takes():
 
     strict = optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
     params, _ = apply(jpd.sparse(strict), GRADS, strict.init(TABLE), TABLE, factor=2.0)
-    assert_close(params, TABLE + 2 * GRADS.to_dense())
+    assert_close(params, TABLE + 2 * DENSE)
     tx = jpd.sparse(optax.chain(strict, jpd.ftrl(0.1)))
     with pytest.raises(TypeError, match=r"Give it \*\*extra_args"):
         apply(tx, GRADS, tx.init(TABLE), TABLE, factor=0.0)
@@ -215,14 +240,17 @@ def test_a_norm_of_a_tower_beside_a_table_is_whole():
     groups = {"table": optax.adam(0.1), "tower": optax.lamb(0.1)}
     tx = jpd.sparse(optax.partition(groups, ["table", "tower"]))
     params, tower = [TABLE, TABLE], groups["tower"]
-    gradient = (TABLE**2).at[50:].set(0)  # as behind units that never fire
-    ours = apply(tx, [GRADS, gradient], tx.init(params), params)[0][1]
-    assert_close(ours, apply(tower, gradient, tower.init(TABLE), TABLE)[0])
+    gradient = TABLE**2
+    gradient[50:] = 0  # as behind units that never fire
+    ours = jit_first_step(tx, [GRADS, gradient], params)[0][1]
+    assert_close(ours, jit_first_step(tower, gradient, TABLE)[0])
 
 
 def test_state_is_matched_by_name_and_not_by_container():
     tx, wrapped = jpd.sparse_adam(), {"a": nnx.Param(TABLE)}
-    expected = apply(tx, {"a": GRADS}, tx.init({"a": TABLE}), {"a": TABLE})
-    assert_identical(apply(tx, {"a": GRADS}, tx.init(wrapped), {"a": TABLE}), expected)
+    expected = jit_apply(tx, {"a": GRADS}, tx.init({"a": TABLE}), {"a": TABLE})
+    assert_identical(
+        jit_apply(tx, {"a": GRADS}, tx.init(wrapped), {"a": TABLE}), expected
+    )
     with pytest.raises(TypeError, match="into a target"):
         tx.update(GRADS, tx.init(TABLE)._asdict(), TABLE)

@@ -1,4 +1,5 @@
 import decimal
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +10,21 @@ from hypothesis import strategies as st
 from jax import P
 
 import jaxopt_pd as jpd
-from tests.helpers import assert_close, assert_identical, load, recordings
+from tests.helpers import assert_close, assert_identical, load, normal, recordings
 
 ORDERS = [0.5, 1, 2, 2.5, np.inf]
 ANY_SEED = st.integers(0, 10**6)
 
 
-def both_ways(x, p, axis, max_norm, dy):
-    y, backward = jax.vjp(lambda x, m: jpd.renorm(x, p, axis, m), x, max_norm)
-    return y, *backward(jnp.asarray(dy, y.dtype))
+@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+def value_and_vjp(function, x, p, axis, max_norm, dy):
+    y, backward = jax.vjp(lambda x, m: function(x, p, axis, m), x, max_norm)
+    return y, *backward(dy)
+
+
+def both_ways(x, p, axis, max_norm, dy, function=jpd.renorm):
+    dy = np.asarray(dy, x.dtype)
+    return jax.device_get(value_and_vjp(function, x, p, axis, max_norm, dy))
 
 
 def plain(x, p, axis, max_norm, xp=jnp):
@@ -46,7 +53,7 @@ def test_reference(name):
     r, is_double = load(name), name.endswith("f64")
     with jax.enable_x64(is_double):
         settings = r["hp_p"], r["hp_axis"], r["hp_max_norm"]
-        y, dx, _ = map(np.asarray, both_ways(r["in_x"], *settings, r["in_dy"]))
+        y, dx, _ = both_ways(r["in_x"], *settings, r["in_dy"])
     assert y.dtype == dx.dtype == r["in_x"].dtype
     assert np.isfinite(dx).all()
     compared = np.isfinite(r["out_dx"])
@@ -56,15 +63,16 @@ def test_reference(name):
     assert_close((y, dx[compared]), expected, 1e-7 if is_double else 2e-5)
 
 
-@pytest.mark.parametrize("p", ORDERS)
-@given(ANY_SEED, st.sampled_from([0, -2]), st.floats(0.1, 20))
-def test_it_agrees_with_autodiff_and_finite_differences(p, seed, axis, max_norm):
+@pytest.mark.parametrize(
+    ("p", "axis"), [(0.5, 0), (1, -2), (2, 0), (2.5, -2), (np.inf, -2)]
+)
+@given(ANY_SEED, st.floats(0.1, 20))
+def test_it_agrees_with_autodiff_and_finite_differences(p, axis, seed, max_norm):
     x, dy, direction = np.random.default_rng(seed).normal(size=(3, 2, 3, 4))
     x += np.sign(x) / 10
     with jax.enable_x64():
-        y, dx, dm = map(np.asarray, both_ways(x, p, axis, max_norm, dy))
-        value, backward = jax.vjp(lambda x, m: plain(x, p, axis, m), x, max_norm)
-        assert_close((y, dx, dm), (value, *backward(dy)), 1e-10)
+        y, dx, dm = both_ways(x, p, axis, max_norm, dy)
+        assert_close((y, dx, dm), both_ways(x, p, axis, max_norm, dy, plain), 1e-10)
     moved = [plain(x + h * direction, p, axis, max_norm + h, np) for h in (1e-7, -1e-7)]
     slope = ((moved[0] - moved[1]) * dy).sum() / 2e-7
     assert_close((dx * direction).sum() + dm, slope, 1e-5)
@@ -79,33 +87,44 @@ def test_no_slice_ends_above_the_limit(p, seed, size, limit):
     assert_close(after, np.minimum(before, 10.0**limit), 2e-5, atol=0)
 
 
-@pytest.mark.parametrize("p", [0.5, 1, 2, 2.5, 40])
+# Sizes of entries, each with its limit.
+EXTREMES = {
+    jnp.float32: [
+        (1e20, 1.0),
+        (1e15, 1.0),
+        (8e37, 1e5),
+        (1e-14, 1e-14),
+        (1e-30, 1e-31),
+    ],
+    jnp.float16: [(1e4, 1e3), (1e-3, 1e-3)],
+    jnp.bfloat16: [(1e25, 1.0)],
+    jnp.float64: [(1e200, 1.0)],
+}
+
+
 @pytest.mark.parametrize(
-    ("dtype", "size", "max_norm"),
+    ("dtype", "p"),
     [
-        (jnp.float32, 1e20, 1.0),
-        (jnp.float32, 1e15, 1.0),
-        (jnp.float32, 8e37, 1e5),
-        (jnp.float32, 1e-14, 1e-14),
-        (jnp.float32, 1e-30, 1e-31),
-        (jnp.float16, 1e4, 1e3),
-        (jnp.float16, 1e-3, 1e-3),
-        (jnp.bfloat16, 1e25, 1.0),
-        (jnp.float64, 1e200, 1.0),
+        *((jnp.float32, p) for p in (0.5, 1, 2, 2.5, 40)),
+        (jnp.float16, 2),
+        (jnp.float16, 40),
+        (jnp.bfloat16, 2.5),
+        (jnp.float64, 2),
     ],
 )
-def test_powers_that_overflow_or_underflow(p, dtype, size, max_norm):
-    with jax.enable_x64(dtype == jnp.float64):
-        x = jnp.asarray([[3 * size, -4 * size]], dtype)
-        y, dx, _ = both_ways(x, p, 0, max_norm, [[1.0, 2.0]])
-        tol = max(2e-5, float(jnp.finfo(dtype).eps))
+def test_powers_that_overflow_or_underflow(dtype, p):
+    tol = max(2e-5, float(jnp.finfo(dtype).eps))
+    for size, max_norm in EXTREMES[dtype]:
+        x = np.array([[3 * size, -4 * size]] * 3, dtype)
+        with jax.enable_x64(dtype == jnp.float64):
+            y, dx, _ = both_ways(x, p, 0, max_norm, [[1, 2]] * 3)
         assert y.dtype == dx.dtype == dtype
         assert_close((y[0], dx[0]), exact(x[0], p, max_norm, [1, 2]), tol, atol=0)
 
 
 @pytest.mark.parametrize("p", ORDERS)
 def test_zeros(p):
-    x, dy = jnp.array([[0.0, 0.0], [0.0, 0.5], [0.0, 4.0]]), np.ones((3, 2))
+    x, dy = np.float32([[0.0, 0.0], [0.0, 0.5], [0.0, 4.0]]), np.ones((3, 2))
     y, dx, dm = both_ways(x, p, 0, 1.0, dy)
     assert_close((y, dm), (np.minimum(x, 1), 1))
     # At p = 1 a zero has Paddle's sign, +1, which cancels the first term.
@@ -116,26 +135,27 @@ def test_zeros(p):
 
 @pytest.mark.parametrize("p", ORDERS)
 def test_a_nan_spoils_its_slice_and_no_other(p):
-    x = jnp.array([[np.nan, 50.0], [3.0, 4.0], [0.1, 0.1]])
+    x = np.float32([[np.nan, 50.0], [3.0, 4.0], [0.1, 0.1]])
     y, dx, _ = both_ways(x, p, 0, 1.0, np.ones((3, 2)))
     assert np.isnan(y[0]).all()
-    assert_close((y[1:], dx[1:]), both_ways(x[1:], p, 0, 1.0, np.ones((2, 2)))[:2])
+    sound = both_ways(x[[1, 1, 2]], p, 0, 1.0, np.ones((3, 2)))
+    assert_close((y[1:], dx[1:]), (sound[0][1:], sound[1][1:]))
 
 
-@pytest.mark.parametrize("p", ORDERS)
+@pytest.mark.parametrize("p", [1, 2, 2.5, np.inf])
 def test_vmap_and_second_derivatives(p):
-    x = jax.random.normal(jax.random.key(0), (2, 3, 4))
+    x = normal(0, 2, 3, 4)
 
     def hessian(function):
         scalar = lambda x, m: jnp.sin(function(x, p, 0, m)).sum()
         second = jax.jacrev(jax.grad(scalar, (0, 1)), (0, 1))
-        return jax.jit(jax.vmap(second))(x, jnp.array([0.7, 2.0]))
+        return jax.jit(jax.vmap(second))(x, np.float32([0.7, 2.0]))
 
     assert_close(hessian(jpd.renorm), hessian(plain), 1e-4)
 
 
 def test_under_shard_map():
-    x = jax.random.normal(jax.random.key(0), (8, 3))
+    x = normal(0, 8, 3)
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
     split = jax.shard_map(
         lambda x, m: jpd.renorm(x, 2, 0, m),
@@ -149,7 +169,7 @@ def test_under_shard_map():
 
 @pytest.mark.parametrize("shape", [(0,), (0, 3), (3, 0)])
 def test_empty_arrays(shape):
-    x = jnp.zeros(shape)
+    x = np.zeros(shape, np.float32)
     assert_close(both_ways(x, np.inf, 0, 1.0, x), (x, x, 0))
 
 

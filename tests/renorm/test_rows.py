@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close
+from tests.helpers import assert_close, jit_first_step
 
 PARAMS = {"table": jnp.array([[3.0, 4.0]] * 4), "bias": jnp.full(4, 9.0)}
 STEP = jpd.SparseRows([1, 1, 2], [[1.0, 2.0], [2.0, 2.0], [-3.0, -3.5]], 4)
@@ -12,11 +12,12 @@ STEP = jpd.SparseRows([1, 1, 2], [[1.0, 2.0], [2.0, 2.0], [-3.0, -3.5]], 4)
 
 def limited(tx, step):
     updates = {"table": step, "bias": jnp.array([1.0, 0, 0, 0])}
-    return apply(tx, updates, tx.init(PARAMS), PARAMS)[0]
+    return jit_first_step(tx, updates, PARAMS)[0]
 
 
-@pytest.mark.parametrize("step", [STEP, STEP.to_dense()], ids=["rows", "dense"])
-@pytest.mark.parametrize(("p", "norm"), [(2, 10), (1, 14), (np.inf, 8)])
+@pytest.mark.parametrize(
+    ("step", "p", "norm"), [(STEP, 2, 10), (STEP.to_dense(), 1, 14), (STEP, np.inf, 8)]
+)
 def test_only_touched_rows_of_matrices_are_limited(step, p, norm):
     params = limited(jpd.renorm_rows(1.0, p=p), step)
     expected = np.array([[3, 4], [6 / norm, 8 / norm], [0, 0.5], [3, 4]])

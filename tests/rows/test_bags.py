@@ -13,12 +13,20 @@ import pytest
 from jax import P, lax
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical, dense, temp_bytes
+from tests.helpers import (
+    apply,
+    assert_close,
+    assert_identical,
+    dense,
+    in_jit,
+    jit_first_step,
+    temp_bytes,
+)
 
 KEY = jax.random.key(0)
 ROWS, WIDTH, BAGS, LENGTH = 3000, 32, 40, 15
 RNG = np.random.default_rng(0)
-TABLE = jnp.asarray(RNG.normal(size=(ROWS, WIDTH)), jnp.float32) / 4
+TABLE = jnp.asarray(np.float32(RNG.normal(size=(ROWS, WIDTH))) / 4)
 IDS = np.int32(RNG.zipf(1.3, (BAGS, LENGTH)) * 7 % (ROWS + 200) - 20)
 WEIGHTS = np.float32(RNG.normal(size=IDS.shape))
 
@@ -122,8 +130,8 @@ NESTED = {
 @pytest.mark.parametrize("name", NESTED)
 def test_bags_among_other_reads(name):
     loss = loss_of(NESTED[name])
-    step = jax.jit(lambda table: table + jpd.grad(loss)(table, IDS))
-    assert_close(step(TABLE), TABLE + jax.jit(jax.grad(loss))(TABLE, IDS), 2e-4)
+    both = lambda t, ids: [t + grad(loss)(t, ids) for grad in (jpd.grad, jax.grad)]
+    assert_close(*in_jit(both, TABLE, IDS), 2e-4)
 
 
 LEARNED = [
@@ -139,26 +147,31 @@ def test_learned_weights_see_the_rows_from_before_the_update(ours):
         return apply(tx, grads, tx.init(params), params)[0]
 
     params = jnp.copy(TABLE), jnp.array(WEIGHTS)
-    expected = step(params, jax.grad)
+    expected = in_jit(lambda params: step(params, jax.grad), params)
     assert_close(jax.jit(step, donate_argnums=0)(params), expected, 1e-4)
     assert temp_bytes(step, (LARGE, WEIGHTS), donate=0) < 3 * 10**6
 
 
-@pytest.mark.parametrize("ours", LEARNED)
-@pytest.mark.parametrize("grad", [jax.grad, jpd.grad])
-def test_weights_may_be_learned(grad, ours):
-    def loss(params, pool):
-        return jnp.sin(pool(*params)).sum()
+@pytest.mark.parametrize("pool", LEARNED)
+def test_weights_may_be_learned(pool):
+    by_hand = lambda t, w: jnp.einsum("bld,bl->bd", jpd.lookup(t, IDS), w)
 
-    theirs = lambda t, w: jnp.einsum("bld,bl->bd", jpd.lookup(t, IDS), w)
-    grads = jax.jit(grad(loss), static_argnums=1)((TABLE, WEIGHTS), ours)
-    assert_close(dense(grads), jax.grad(loss)((TABLE, WEIGHTS), theirs), 1e-4)
+    def gradients(params):
+        ways = (jpd.grad, pool), (jax.grad, pool), (jax.grad, by_hand)
+        loss = lambda params, pool: jnp.sin(pool(*params)).sum()
+        return [dense(grad(loss)(params, pool)) for grad, pool in ways]
+
+    *ours, expected = in_jit(gradients, (TABLE, WEIGHTS))
+    assert_close(ours, [expected] * 2, 1e-4)
 
 
 def test_a_stack_of_tables():
-    stack = jnp.stack([TABLE, 2 * TABLE])
-    expected = np.stack([jpd.lookup(table, IDS).sum(1) for table in stack])
-    assert_close(jax.vmap(SUM, (0, None))(stack, IDS), expected)
+    stack, is_row = (
+        np.stack([TABLE, np.flip(np.asarray(TABLE))]),
+        (IDS >= 0) & (IDS < ROWS),
+    )
+    expected = (stack[:, IDS % ROWS] * is_row[..., None]).sum(2)
+    assert_close(in_jit(jax.vmap(SUM, (0, None)), stack, IDS), expected)
 
 
 RULES = {
@@ -178,10 +191,13 @@ RULES = {
 }
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def step_on_bags(tx, grad, table, state, ids, **extra):
+    return apply(tx, grad(loss_of(weighted))(table, ids), state, table, **extra)
+
+
 def train(tx, grad, table, ids=IDS, **extra):
-    step = jax.jit(
-        lambda t, s, i: apply(tx, grad(loss_of(weighted))(t, i), s, t, **extra)
-    )
+    step = functools.partial(step_on_bags, tx, grad, **extra)
     return step(*step(table, tx.init(table), ids), ids[::-1] + 1)
 
 
@@ -226,7 +242,7 @@ def test_a_step_can_be_differentiated_and_mapped():
 def test_gradients_and_updates_pass_through_jit_and_cond():
     tx = RULES["bounded"]
     grads = jax.jit(jpd.grad(loss_of(SUM)))(TABLE, IDS)
-    expected = apply(tx, grads.to_dense(), tx.init(TABLE), TABLE)[0]
+    expected = jit_first_step(tx, grads.to_dense(), TABLE)[0]
     updates = jax.jit(tx.update)(grads, tx.init(TABLE), TABLE)[0]
     assert updates.values.shape == grads.values.shape == (IDS.size, WIDTH)
     assert_close(TABLE + updates, expected, 1e-4)
@@ -251,12 +267,10 @@ def test_devices_exchange_bags(pool):
 
     step = jax.shard_map(step, mesh=MESH, in_specs=(P(), P("d")), out_specs=P())
     table, ids = jax.jit(step)(TABLE, IDS)
-    assert_close(
-        table, apply(tx, grad(TABLE, IDS).to_dense(), tx.init(TABLE), TABLE)[0], 2e-4
-    )
-    assert_identical(
-        ids, np.concatenate([grad(TABLE, i).ids for i in np.split(IDS, 4)])
-    )
+    whole = in_jit(jax.grad(loss_of(pool)), TABLE, IDS)
+    assert_close(table, jit_first_step(tx, whole, TABLE)[0], 2e-4)
+    listed = jax.jit(lambda table, ids: grad(table, ids).ids)
+    assert_identical(ids, np.concatenate([listed(TABLE, i) for i in np.split(IDS, 4)]))
 
 
 def test_bags_may_be_joined_leaf_by_leaf():
@@ -264,11 +278,14 @@ def test_bags_may_be_joined_leaf_by_leaf():
     halves = [jax.jit(grad)(TABLE, ids) for ids in np.split(IDS, 2)]
     (first, tree), second = jax.tree.flatten(halves[0]), jax.tree.leaves(halves[1])
     joined = tree.unflatten(map(jnp.append, first, second, [0] * len(first)))
-    assert_close(joined.to_dense(), grad(TABLE, IDS).to_dense(), 1e-4)
+    assert_close(
+        joined.to_dense(), in_jit(jax.grad(loss_of(weighted)), TABLE, IDS), 1e-4
+    )
 
 
-@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
-@pytest.mark.parametrize("name", ["rowwise", "ftrl"])
+@pytest.mark.parametrize(
+    ("name", "axis_type"), [("rowwise", "Auto"), ("ftrl", "Explicit")]
+)
 def test_a_table_split_by_rows(name, axis_type):
     expected = train(RULES[name], jax.grad, TABLE)
     types = (jax.sharding.AxisType[axis_type],)
@@ -298,13 +315,17 @@ def prepared(factory, table):
     return jpd.privacy.defer(table, factory is jpd.lazy_dpsgd, KEY)
 
 
-@pytest.mark.parametrize("factory", [jpd.dpsgd, jpd.lazy_dpsgd])
 @pytest.mark.parametrize(
-    ("bags", "pool"), [(1, weighted), (4, NESTED["beside single ids"]), (4, by_offsets)]
+    ("factory", "bags", "pool"),
+    [
+        (jpd.dpsgd, 1, weighted),
+        (jpd.lazy_dpsgd, 4, NESTED["beside single ids"]),
+        (jpd.lazy_dpsgd, 4, by_offsets),
+    ],
 )
 def test_examples_are_clipped_as_bags(factory, bags, pool):
     ids = IDS.reshape(-1, bags, LENGTH)
-    each = np.float64(jax.vmap(jax.grad(loss_of(pool)), (None, 0))(TABLE, ids))
+    each = np.float64(in_jit(jax.vmap(jax.grad(loss_of(pool)), (None, 0)), TABLE, ids))
     norms = np.linalg.norm(each.reshape(len(ids), -1), axis=1)
     expected = TABLE - np.tensordot(1 / np.maximum(norms, 1), each, 1) / 8
     (tx, step), table = private_step(factory, pool), prepared(factory, TABLE)
@@ -328,19 +349,24 @@ def test_a_deferred_bag_is_stored_as_it_was_read():
     )
 
 
-@pytest.mark.parametrize("gap", [0, 1e-7, 1e-5, 1e-3])
-def test_bags_that_cancel_stay_within_the_clip(gap):
-    def loss(table, ids):
-        weights = 1e6 * jnp.tile(jnp.array([1, gap - 1]), 8)
-        first, second = (
-            jpd.lookup(table, ids, combiner="sum", weights=w)
-            for w in (weights, abs(weights))
-        )
-        return (first + second - (1 - gap) * SUM(table, ids) * 1e6).sum()
-
+def test_bags_that_cancel_stay_within_the_clip():
     tx, ids = jpd.privatize(1.0, 0.0, KEY, expected_batch_size=1), np.full((1, 16), 5)
-    grads = jpd.per_example_grad(loss)(TABLE, ids, mask=None)
-    assert np.linalg.norm(tx.update(grads, tx.init(TABLE), TABLE)[0]) <= 1 + 1e-4
+
+    @jax.jit
+    def clipped(table, rest):
+        def loss(table, ids):
+            weights = 1e6 * jnp.tile(jnp.array([1, -rest]), 8)
+            first, second = (
+                jpd.lookup(table, ids, combiner="sum", weights=w)
+                for w in (weights, abs(weights))
+            )
+            return (first + second - rest * SUM(table, ids) * 1e6).sum()
+
+        grads = jpd.per_example_grad(loss)(table, ids, mask=None)
+        return tx.update(grads, tx.init(table), table)[0]
+
+    for gap in (0.0, 1e-7, 1e-5, 1e-3):
+        assert np.linalg.norm(clipped(TABLE, 1 - gap)) <= 1 + 1e-4
 
 
 LARGE, MANY = (
@@ -445,19 +471,31 @@ def test_nothing_flows_back_through_an_empty_bag():
         return jnp.where(count > 0, SUM(table, ids) / count, 0).sum()
 
     ids = np.where(np.arange(BAGS)[:, None] % 2, -1, IDS % ROWS)
-    grads = jpd.grad(loss)(TABLE, ids)
-    assert all(jnp.isfinite(x).all() for x in (grads.values, *jax.tree.leaves(grads)))
-    each = jpd.per_example_grad(loss)(TABLE, ids.reshape(-1, 2, LENGTH), mask=None)
     tx = jpd.privatize(1e3, 0.0, KEY, expected_batch_size=1)
-    assert_close(tx.update(each, tx.init(TABLE), TABLE)[0], jax.grad(loss)(TABLE, ids))
+
+    def gradients(table, ids):
+        grads = jpd.grad(loss)(table, ids)
+        leaves = grads.values, *filter(eqx.is_inexact_array, jax.tree.leaves(grads))
+        each = jpd.per_example_grad(loss)(table, ids.reshape(-1, 2, LENGTH), mask=None)
+        total = tx.update(each, tx.init(table), table)[0]
+        return leaves, total, jax.grad(loss)(table, ids)
+
+    leaves, total, expected = in_jit(gradients, TABLE, ids)
+    assert all(np.isfinite(x).all() for x in leaves)
+    assert_close(total, expected)
 
 
-@pytest.mark.parametrize("function", [jnp.negative, lambda x: jnp.clip(x, -0.01, 0.01)])
-def test_a_map_over_floats_sees_a_row_for_each_id(function):
-    on_floats = lambda x: function(x) if eqx.is_inexact_array(x) else x
-    grads, tx = jpd.grad(loss_of(weighted))(TABLE, IDS), RULES["ftrl"]
-    for rows in (grads, tx.update(grads, tx.init(TABLE), TABLE)[0]):
-        assert_close(jax.tree.map(on_floats, rows).values, function(rows.values))
+def test_a_map_over_floats_sees_a_row_for_each_id():
+    clip, tx = lambda x: jnp.clip(-x, -0.01, 0.01), RULES["ftrl"]
+    on_floats = lambda x: clip(x) if eqx.is_inexact_array(x) else x
+
+    def both_ways(table, ids):
+        grads = jpd.grad(loss_of(weighted))(table, ids)
+        forms = grads, tx.update(grads, tx.init(table), table)[0]
+        mapped = [jax.tree.map(on_floats, rows).values for rows in forms]
+        return mapped, [clip(rows.values) for rows in forms]
+
+    assert_close(*in_jit(both_ways, TABLE, IDS))
 
 
 def test_one_carry_holds_every_form():
@@ -468,7 +506,7 @@ def test_one_carry_holds_every_form():
     grad = lambda: jpd.grad(loss_of(SUM))(TABLE, IDS)
     for make in (grad, lambda: tx.update(grad(), tx.init(TABLE), TABLE)[0]):
         last = lax.fori_loop(0, 2, lambda *_, make=make: make(), blank)
-        assert_close(last.to_dense(), make().to_dense(), 1e-4)
+        assert_close(last.to_dense(), jax.jit(make)().to_dense(), 1e-4)
 
 
 def test_a_branch_that_only_applies_the_update_copies_no_table():

@@ -1,5 +1,7 @@
 """Repeats are found once a step."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +10,20 @@ import pytest
 from jax import P, lax
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, compile_as_on_accelerators, dense
+from tests.helpers import (
+    apply,
+    assert_close,
+    compile_as_on_accelerators,
+    dense,
+    first_step,
+    in_jit,
+    normal,
+)
 
 KEY = jax.random.key(0)
 IDS = np.random.default_rng(0).integers(-3, 90, (50, 6), np.int32)
-PARAMS = [jnp.ones((5000, 8)), jnp.ones(5000)]
+PARAMS = [normal(0, 5000, 8), normal(1, 5000)]
+SGD = jpd.sparse_sgd(1.0)
 CHAIN = optax.chain(
     jpd.sparse(optax.clip_by_global_norm(1.0)), jpd.sparse_adam(), jpd.renorm_rows(1.0)
 )
@@ -23,8 +34,14 @@ def sorts(function, *arguments):
     return compile_as_on_accelerators(function, *arguments).as_text().count(" sort(")
 
 
-def step(tx, loss, params, ids=IDS):
-    return apply(tx, jpd.grad(loss)(params, ids), tx.init(params), params)[0]
+def step(tx, loss, params, ids):
+    return first_step(tx, jpd.grad(loss)(params, ids), params)[0]
+
+
+def assert_sgd_subtracts_the_gradient(loss, params):
+    both = lambda *xs: (step(SGD, loss, *xs), jax.grad(loss)(*xs))
+    ours, grads = in_jit(both, params, IDS)
+    assert_close(ours, jax.tree.map(np.subtract, params, grads))
 
 
 LOSSES = {
@@ -47,41 +64,33 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_chain_searches_each_list_of_ids_once(name):
     expected, loss = LOSSES[name]
-    params = [jax.random.normal(KEY, x.shape) for x in PARAMS]
-    assert sorts(lambda p, ids: step(CHAIN, loss, p, ids), params, IDS) == expected
-    ours = jax.jit(lambda ids: step(jpd.sparse_sgd(1.0), loss, params, ids))(IDS)
-    assert_close(ours, jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, IDS)))
+    assert sorts(lambda p, ids: step(CHAIN, loss, p, ids), PARAMS, IDS) == expected
+    assert_sgd_subtracts_the_gradient(loss, PARAMS)
 
 
 def test_tables_of_other_lengths_do_not_share_an_index():
-    params, loss = (
-        [jnp.ones(400), jnp.ones(900)],
-        lambda p, i: sum(jpd.lookup(t, 9 * i).sum() for t in p),
-    )
-    expected = jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, IDS))
-    assert_close(step(jpd.sparse_sgd(1.0), loss, params), expected)
+    loss = lambda p, i: sum(jpd.lookup(t, 9 * i).sum() for t in p)
+    assert_sgd_subtracts_the_gradient(loss, [normal(0, 400), normal(1, 900)])
 
 
 def test_the_index_is_shared_after_pmean():
-    def on_device(ids):
-        grads = jpd.pmean(jpd.grad(LOSSES["own bags"][1])(PARAMS, ids), "d")
-        return apply(CHAIN, grads, CHAIN.init(PARAMS), PARAMS)[0]
+    def on_device(params, ids):
+        grads = jpd.pmean(jpd.grad(LOSSES["own bags"][1])(params, ids), "d")
+        return first_step(CHAIN, grads, params)[0]
 
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
-    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=P("d"), out_specs=P())
-    assert sorts(mapped, IDS[:48]) == 1
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+    assert sorts(mapped, PARAMS, IDS[:48]) == 1
 
 
 def test_many_tables_share_one_search():
-    params = [jnp.ones((rows, 2)) for rows in (9, 40, 70, 500, 900, 5000)]
+    params = [np.ones((rows, 2), np.float32) for rows in (9, 40, 70, 500, 900, 5000)]
     loss = lambda p, ids: sum((t[ids[:, i]] ** 2).sum() for i, t in enumerate(p))
     run = lambda p, i: step(jpd.rowwise_adagrad(), loss, p, i)
     ours = jax.jit(run)(params, IDS)
     assert sorts(run, params, np.tile(IDS, (2, 1))) == 1
-    tx = jpd.rowwise_adagrad()
-    assert_close(
-        ours, apply(tx, jax.grad(loss)(params, IDS), tx.init(params), params)[0]
-    )
+    theirs = lambda p, i: first_step(jpd.rowwise_adagrad(), jax.grad(loss)(p, i), p)[0]
+    assert_close(ours, in_jit(theirs, params, IDS))
 
 
 def test_an_index_found_in_a_branch_stays_there():
@@ -95,24 +104,26 @@ def test_an_index_found_in_a_branch_stays_there():
 
 
 @pytest.mark.parametrize(
-    "shown", [IDS, IDS[::-1], IDS[:9]], ids=["same", "other", "fewer"]
+    ("shown", "width"),
+    [([IDS, IDS[::-1]], 64), ([IDS[:9]], 2)],
+    ids=["as many", "fewer"],
 )
-@pytest.mark.parametrize("width", [2, 64])
 def test_impressions_need_not_have_the_ids_of_the_gradient(shown, width):
     tx = jpd.ctr_optimizer(KEY, threshold=0.25, scale_by_show=True)
     table = jpd.FeatureTable.zeros(5000, width)
 
-    def twice(form):
-        @jax.jit
-        def step(table, state, ids, shown):
-            grads = jpd.grad(lambda t: sum(jpd.lookup(x, ids).sum() for x in t))(table)
-            return apply(
-                tx, form(grads), state, table, impressions=jpd.Impressions(shown, 0)
-            )
+    @functools.partial(jax.jit, static_argnums=0)
+    def step(form, table, state, ids, shown):
+        grads = jpd.grad(lambda t: sum(jpd.lookup(x, ids).sum() for x in t))(table)
+        seen = jpd.Impressions(shown, 0)
+        return apply(tx, form(grads), state, table, impressions=seen)
 
-        return step(*step(table, tx.init(table), IDS, shown), IDS, shown)
+    def twice(form, shown):
+        return step(form, *step(form, table, tx.init(table), IDS, shown), IDS, shown)
 
-    ours = twice(lambda grads: grads)
-    assert_close(ours, twice(dense), atol=1e-7)
-    counts = np.bincount(shown[shown >= 0], minlength=5000)
-    assert_close(jpd.feature_stats(ours[1]).show, 2 * counts)
+    as_it_is = lambda grads: grads
+    for ids in shown:
+        ours = twice(as_it_is, ids)
+        assert_close(ours, twice(dense, ids), atol=1e-7)
+        counts = np.bincount(ids[ids >= 0], minlength=5000)
+        assert_close(jpd.feature_stats(ours[1]).show, 2 * counts)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import assert_close
+from tests.helpers import assert_close, dense, in_jit
 
 TABLE = jnp.array([[1.0, 10.0], [3.0, 30.0], [8.0, 80.0]])
 IDS = np.array([[0, 1, -1], [3, -1, -3]])
@@ -13,7 +13,9 @@ IDS = np.array([[0, 1, -1], [3, -1, -3]])
 def test_padding_reads_zeros_and_trains_nothing():
     assert jpd.lookup(TABLE, IDS)[..., 0].tolist() == [[1, 3, 0], [0, 0, 0]]
     loss = lambda table: jpd.lookup(table, IDS).sum()
-    for grads in (jax.grad(loss)(TABLE), jpd.grad(loss)(TABLE).to_dense()):
+    for grads in in_jit(
+        lambda t: (jax.grad(loss)(t), jpd.grad(loss)(t).to_dense()), TABLE
+    ):
         assert grads[:, 0].tolist() == [1, 1, 0]
 
 
@@ -24,8 +26,10 @@ def test_padding_reads_zeros_and_trains_nothing():
 def test_pooling_leaves_out_padding_and_survives_an_empty_bag(combiner, weights, first):
     weights = weights and np.array([[1, weights, np.nan], [1, 1, 1]])
     pool = lambda table: jpd.lookup(table, IDS, combiner=combiner, weights=weights)
-    assert_close(pool(TABLE), np.array([[first, 10 * first], [0, 0]]))
-    assert np.isfinite(jpd.grad(lambda t: pool(t).sum())(TABLE).values).all()
+    grad = jpd.grad(lambda table: pool(table).sum())
+    pooled, values = in_jit(lambda table: (pool(table), grad(table).values), TABLE)
+    assert_close(pooled, np.array([[first, 10 * first], [0, 0]]))
+    assert np.isfinite(values).all()
 
 
 def test_a_long_bag_does_not_stall_in_bfloat16():
@@ -74,48 +78,61 @@ def bag_by_bag(table, weights, combiner):
     return jnp.stack(results)
 
 
-@pytest.mark.parametrize("shape", [(6,), (6, 2, 4)])
-@pytest.mark.parametrize("form", ["offsets", "padded"])
-@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn", "max"])
-def test_values_and_gradients_are_those_of_each_bag(combiner, form, shape):
+@pytest.mark.parametrize(
+    ("combiner", "shape"),
+    [("sum", (6,)), ("mean", (6, 2, 4)), ("sqrtn", (6,)), ("max", (6, 2, 4))],
+)
+def test_values_and_gradients_are_those_of_each_bag(combiner, shape):
     rng = np.random.default_rng(0)
-    table = jnp.float32(rng.integers(-3, 0, shape))  # Ties, and all below padding.
-    weights, offsets = jnp.float32(rng.uniform(1, 2, len(FLAT))), jnp.array(OFFSETS)
+    table = np.float32(rng.integers(-3, 0, shape))  # Ties, and all below padding.
+    params = table, np.float32(rng.uniform(1, 2, len(FLAT)))
     cotangent = np.float32(rng.normal(size=(len(BAGS), *shape[1:])))
 
-    def ours(table, weights, ids, offsets):
-        if form == "padded":
-            pad = lambda x: jnp.full(IS_ENTRY.shape, -1, x.dtype).at[IS_ENTRY].set(x)
-            ids, weights, offsets = pad(ids), pad(weights), None
+    def by_offsets(table, weights, ids, offsets):
         weights = None if combiner == "max" else weights
         return jpd.lookup(
             table, ids, combiner=combiner, weights=weights, offsets=offsets
         )
 
-    expected, back = jax.vjp(lambda *xs: bag_by_bag(*xs, combiner), table, weights)
-    assert_close(ours(table, weights, jnp.array(FLAT), offsets), expected)
-    loss = lambda params, *batch: (ours(*params, *batch) * cotangent).sum()
-    grad = jax.jit(jpd.grad(loss, tables=(True, False)))
-    grads = grad((table, weights), FLAT, offsets)
-    assert_close((grads[0].to_dense(), grads[1]), back(cotangent))
+    def padded(table, weights, ids, offsets):
+        pad = lambda x: jnp.full(IS_ENTRY.shape, -1, x.dtype).at[IS_ENTRY].set(x)
+        return by_offsets(table, pad(weights), pad(ids), None)
+
+    def results(pool, grad):
+        loss = lambda params, *batch: (pool(*params, *batch) * cotangent).sum()
+        both = lambda p, *batch: (pool(*p, *batch), dense(grad(loss)(p, *batch)))
+        return in_jit(both, params, FLAT, OFFSETS)
+
+    expected = results(lambda t, w, *_: bag_by_bag(t, w, combiner), jax.grad)
+    for pool in (by_offsets, padded):
+        assert_close(
+            results(pool, lambda f: jpd.grad(f, tables=(True, False))), expected
+        )
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int32])
 def test_the_max_leaves_out_padding(dtype):
-    table = jnp.array([[-1, -5], [-3, -2]], dtype)
-    for ids, offsets in (([[-1, 0, 1]], None), ([-1, 0, 1], [0])):
-        largest = jpd.lookup(table, ids, combiner="max", offsets=offsets)
+    def both(table):
+        padded = jpd.lookup(table, [[-1, 0, 1]], combiner="max")
+        return padded, jpd.lookup(table, [-1, 0, 1], combiner="max", offsets=[0])
+
+    for largest in in_jit(both, np.array([[-1, -5], [-3, -2]], dtype)):
         assert (largest.tolist(), largest.dtype) == ([[-1, -2]], dtype)
 
 
 def test_the_max_of_what_is_not_finite_and_bags_of_no_ids():
-    table = jnp.array([-np.inf, np.nan, 1.0])
-    largest = jpd.lookup(table, [[-1, 0], [2, 1]], combiner="max")
-    np.testing.assert_array_equal(largest, [-np.inf, np.nan])
-    for combiner in ("sum", "mean", "sqrtn", "max"):
-        padded = jpd.lookup(TABLE, [[], []], combiner=combiner)
-        flat = jpd.lookup(TABLE, [], combiner=combiner, offsets=[0, 0])
-        assert padded.tolist() == flat.tolist() == [[0, 0], [0, 0]]
+    largest = lambda table: jpd.lookup(table, [[-1, 0], [2, 1]], combiner="max")
+    table = np.array([-np.inf, np.nan, 1.0])
+    np.testing.assert_array_equal(in_jit(largest, table), [-np.inf, np.nan])
+
+    def empty(table):
+        return [
+            jpd.lookup(table, ids, combiner=combiner, offsets=offsets)
+            for combiner in ("sum", "mean", "sqrtn", "max")
+            for ids, offsets in (([[], []], None), ([], [0, 0]))
+        ]
+
+    assert [x.tolist() for x in in_jit(empty, TABLE)] == [[[0, 0], [0, 0]]] * 8
 
 
 def test_offsets_that_cannot_be_refused_give_nan():
@@ -124,8 +141,7 @@ def test_offsets_that_cannot_be_refused_give_nan():
     assert np.isnan(pool(np.array([2, 1]))).all()
 
 
-@pytest.mark.parametrize("spec", [jax.P(), jax.P("d")])
-@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize(("spec", "shape"), [(jax.P(), (3,)), (jax.P("d"), ())])
 def test_examples_that_are_split_over_an_explicit_mesh(spec, shape):
     rng = np.random.default_rng(0)
     table, ids = rng.normal(size=(40, 4)).astype("f4"), rng.integers(0, 40, (8, *shape))

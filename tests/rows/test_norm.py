@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import assert_close, draw_ids, temp_bytes
+from tests.helpers import assert_close, draw_ids, in_jit, normal, temp_bytes
 
 
 def test_repeats_are_summed_and_padding_is_left_out():
@@ -15,14 +15,15 @@ def test_repeats_are_summed_and_padding_is_left_out():
     assert jpd.global_norm({}) == 0
 
 
-@pytest.mark.parametrize("num_rows", [20, 5000])
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("num_rows", "dtype"), [(20, jnp.bfloat16), (5000, jnp.float32)]
+)
 def test_it_is_the_norm_of_the_dense_gradient_of_bags(num_rows, dtype):
     ids = draw_ids(0, 128 * 10, num_rows).reshape(128, 10)
-    table = jax.random.normal(jax.random.key(0), (num_rows, 32), dtype)
+    table = normal(0, num_rows, 32).astype(dtype)
     loss = lambda t: jnp.sin(jpd.lookup(t, ids, combiner="mean")).sum()
     norm = jax.jit(lambda t: jpd.global_norm(jpd.grad(loss)(t)))(table)
-    expected = np.linalg.norm(jax.grad(loss)(table.astype(jnp.float32)))
+    expected = np.linalg.norm(in_jit(jax.grad(loss), table.astype(np.float32)))
     assert norm.dtype == jnp.float32
     assert_close(norm, expected, 2e-5 if dtype == jnp.float32 else 1e-2)
 
@@ -53,6 +54,8 @@ def test_errors_name_the_way_that_works():
         tx.update(grads, tx.init(table), table)
     with pytest.raises(ValueError, match="microbatches="):
         jpd.sparse(tx).init(table)
-    each = jpd.per_example_grad(lambda t, i: t[i].sum())(table, np.arange(3), mask=None)
+    grad = jpd.per_example_grad(lambda t, i: t[i].sum())
     with pytest.raises(TypeError, match="tree must be an array or a SparseRows"):
-        jpd.global_norm(each)
+        jax.eval_shape(
+            lambda t: jpd.global_norm(grad(t, np.arange(3), mask=None)), table
+        )

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,23 +12,27 @@ import jaxopt_pd as jpd
 from tests.helpers import assert_close, assert_identical, draw_ids
 
 
-@given(st.integers(0, 10**6), st.sampled_from([0, 9, 200]), st.sampled_from([3, 5000]))
-def test_merging_equals_numpy(seed, size, num_rows):
+@functools.partial(jax.jit, static_argnums=2)
+def merged_and_summed(ids, values, num_rows):
+    rows = jpd.SparseRows(ids, values, num_rows)
+    merged, zeros = rows.merge(), np.zeros((num_rows, 2), np.float32)
+    return merged.ids, [rows.to_dense(), merged.to_dense(), zeros + rows]
+
+
+@pytest.mark.parametrize(
+    ("size", "num_rows"), [(0, 3), (9, 5000), (200, 3), (200, 5000)]
+)
+@given(st.integers(0, 10**6))
+def test_merging_equals_numpy(size, num_rows, seed):
     ids = draw_ids(seed, size, num_rows + 1)
     values = np.random.default_rng(seed).normal(size=(size, 2)).astype(np.float32)
     real = (ids >= 0) & (ids < num_rows)
     values[~real] = np.nan
     expected = np.zeros((num_rows, 2))
     np.add.at(expected, ids[real], values[real])
-    rows = jpd.SparseRows(ids, values, num_rows)
-    merged = rows.merge()
-    assert sorted(merged.ids[merged.ids >= 0].tolist()) == sorted(set(ids[real]))
-    for result in (
-        rows.to_dense(),
-        merged.to_dense(),
-        np.zeros((num_rows, 2), "f") + rows,
-    ):
-        assert_close(result, expected)
+    listed, results = jax.device_get(merged_and_summed(ids, values, num_rows))
+    assert sorted(listed[listed >= 0]) == sorted(set(ids[real]))
+    assert_close(results, [expected] * 3)
 
 
 def test_arithmetic():

@@ -26,7 +26,7 @@ def rule_from(recording, prefix):
 
 def paddle_state(state, recording, prefix, rows):
     """Our state in Paddle's layout, which has powers of b1 and b2 for row counts."""
-    columns = [np.reshape(x, (rows, -1)) for x in state[1:]]
+    columns = [np.asarray(x).reshape(rows, -1) for x in state[1:]]
     if "adam" in recording[prefix + "rule"]:
         steps = columns.pop()
         columns += [recording[prefix + ADAM[b]] ** (steps + 1) for b in ("b1", "b2")]

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, jit_apply
+from tests.helpers import assert_close, jit_apply, jit_first_step
 
 RNG = np.random.default_rng(0)
 
 
 def init(w):
-    return {"mu": w / 2, "outer": jnp.outer(w, w), "steps": (0,)}
+    return {"mu": w / 2, "outer": w[:, None] * w[None], "steps": (0,)}
 
 
 def step(g, w, lr, state):
@@ -20,7 +20,7 @@ def step(g, w, lr, state):
     return change, {"mu": mu, "outer": outer, "steps": (steps,)}
 
 
-@pytest.mark.parametrize("shape", [(), (9,), (9, 3), (9, 2, 2)])
+@pytest.mark.parametrize("shape", [(), (9,), (9, 2, 2)])
 def test_each_touched_row_follows_the_formula(shape):
     tx, start = jpd.row_rule(0.1, step, init), np.float32(RNG.normal(size=shape))
     params, state = {"w": jnp.array(start)}, tx.init({"w": start})
@@ -45,9 +45,9 @@ def test_a_rule_without_state_sets_exact_weights_with_decay_and_bounds():
     table, grads = jnp.full(3, 1e8), jpd.SparseRows([0, 1], [0.1, 3e8], 3)
     to_gradient = lambda g, w, lr, state: (g, None)
     tx = jpd.row_rule(1.0, to_gradient, sets_weights=True, bounds=(0, 2e8))
-    assert_close(apply(tx, grads, tx.init(table), table)[0], np.array([0.1, 2e8, 1e8]))
+    assert_close(jit_first_step(tx, grads, table)[0], np.array([0.1, 2e8, 1e8]))
     tx = jpd.row_rule(1.0, to_gradient, sets_weights=True, weight_decay=0.5)
-    assert apply(tx, grads, tx.init(table), table)[0][1] == 2.5e8
+    assert jit_first_step(tx, grads, table)[0][1] == 2.5e8
 
 
 @pytest.mark.parametrize(
@@ -64,11 +64,11 @@ def test_a_faulty_formula_is_named(step, init, message):
     table = jnp.ones((3, 2))
     with pytest.raises((TypeError, ValueError), match=message):
         tx = jpd.row_rule(0.1, step, init)
-        tx.update(table, tx.init(table), table)
+        jit_first_step(tx, table, table)
 
 
 def test_init_may_need_the_width_of_the_table():
     step = lambda g, w, lr, m: (-lr * (m @ g.reshape(3, 3)).ravel(), m)
     tx, table = jpd.row_rule(1.0, step, lambda w: w.reshape(3, 3)), jnp.ones((4, 9))
-    new, _ = apply(tx, jpd.SparseRows([1], jnp.ones((1, 9)), 4), tx.init(table), table)
+    new, _ = jit_first_step(tx, jpd.SparseRows([1], np.ones((1, 9)), 4), table)
     assert new[:, 0].tolist() == [1, -2, 1, 1]

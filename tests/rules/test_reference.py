@@ -1,4 +1,4 @@
-import jax.numpy as jnp
+import jax
 import numpy as np
 import pytest
 
@@ -7,17 +7,21 @@ from tests.helpers import assert_close, assert_identical, jit_apply, load, recor
 from tests.rules.paddle_rules import paddle_state, rule_from
 
 
+def step(*arguments, **extra):
+    return jax.device_get(jit_apply(*arguments, **extra))
+
+
 @pytest.mark.parametrize("name", recordings("rule_*"))
 def test_rule(name):
     r = load(name)
-    tx, w = rule_from(r, "hp_"), jnp.asarray(r["in_w"])
-    state, is_sound = tx.init(w), np.ones(len(w), bool)
+    tx, w = rule_from(r, "hp_"), r["in_w"]
+    state, is_sound = jax.device_get(tx.init(w)), np.ones(len(w), bool)
     for t, touched in enumerate(r["in_touched"]):
         # As SparseRows, since in a dense gradient a row of zeros would be untouched.
         ids = np.where(touched, np.arange(len(w)), -1)
         grads = jpd.SparseRows(ids, r["in_grad"][t], len(w))
         before = w, *state[1:]
-        w, state = jit_apply(tx, grads, state, w, grad_divisor=r["in_scale"][t])
+        w, state = step(tx, grads, state, w, grad_divisor=r["in_scale"][t])
         # Paddle pins a row whose gradient is not finite to a bound. Ours skips it.
         scale = r["in_scale"][t][:, None] if "adagrad" in r["hp_rule"] else 1
         with np.errstate(all="ignore"):
@@ -35,14 +39,14 @@ def test_rule(name):
 def test_ftrl(name):
     r = load(name)
     settings = {key: r[f"hp_{key}"] for key in ("l1", "l2", "lr_power")}
-    w = jnp.asarray(r["in_w"])
+    w = r["in_w"]
     # From zeros, the default gives Paddle's numbers too.
     tx = jpd.ftrl(r["hp_learning_rate"], warm_start=not w.any(), **settings)
     state = tx.init(w)._replace(squared=r["in_squared"], linear=r["in_linear"])
     for t, values in enumerate(r["in_grad"]):
         # Paddle's dense kernel rebuilds rows of zeros too, so every row is listed.
         ids = r["in_rows"][t] if "in_rows" in r else np.arange(len(w))
-        w, state = jit_apply(tx, jpd.SparseRows(ids, values, len(w)), state, w)
+        w, state = step(tx, jpd.SparseRows(ids, values, len(w)), state, w)
         expected = [r[f"out_{key}"][t] for key in ("w", "squared", "linear")]
         assert_close([w, state.squared, state.linear], expected)
         np.testing.assert_array_equal(w == 0, expected[0] == 0)

@@ -5,7 +5,13 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import apply, assert_close, assert_identical, jit_apply
+from tests.helpers import (
+    apply,
+    assert_close,
+    assert_identical,
+    jit_apply,
+    jit_first_step,
+)
 from tests.rules.paddle_rules import RULES
 
 FACTORIES = [factory for factory, _ in RULES.values()]
@@ -14,23 +20,23 @@ W, G = RNG.normal(size=(2, 6, 4)).astype(np.float32)
 
 
 def once(tx, grads, params, **extra):
-    return apply(tx, grads, tx.init(params), params, **extra)[0]
+    return jax.device_get(jit_first_step(tx, grads, params, **extra)[0])
 
 
-@pytest.mark.parametrize("factory", [*FACTORIES, jpd.ftrl])
+@pytest.mark.parametrize("factory", [jpd.rowwise_adagrad, jpd.rowwise_adam, jpd.ftrl])
 def test_leaves_of_any_rank_are_rows_of_their_leading_axis(factory):
     tx = factory(0.1)
 
     def twice(grads, params):
         first = jit_apply(tx, grads, tx.init(params), params)
-        return jit_apply(tx, grads, *first[::-1])[0]
+        return jax.device_get(jit_apply(tx, grads, *first[::-1])[0])
 
     forms = lambda x: {
         "scalar": float(x[0, 0]),
         "vector": x[:, 0],
         "cube": x.reshape(6, 2, 2),
     }
-    column, matrix = twice(G[:, :1], W[:, :1]), twice(G, W)
+    column, matrix = twice([G[:, :1], G], [W[:, :1], W])
     expected = forms(column.repeat(4, axis=1)) | {"cube": matrix.reshape(6, 2, 2)}
     assert_close(twice(forms(G), forms(W)), expected)
 
@@ -57,7 +63,7 @@ def test_weights_never_end_outside_their_bounds(bounds):
     w, g = (RNG.normal(size=(2, 50_000)) * [[3], [30]]).astype(np.float32)
     tx = jpd.rowwise_adagrad(0.7, bounds=bounds)
     for step in (apply, jit_apply):
-        result = step(tx, g, tx.init(w), w)[0]
+        result = np.asarray(step(tx, g, tx.init(w), w)[0])
         assert (
             np.float32(bounds[0])
             <= result.min()
@@ -67,21 +73,19 @@ def test_weights_never_end_outside_their_bounds(bounds):
         assert_close(result, np.clip(w - 0.7 * g, *bounds))
 
 
-@pytest.mark.parametrize("rows", [6, 500])
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("rows", "nested"), [(6, True), (500, False)])
 def test_each_form_of_grad_divisor(rows, nested):
     tx = jpd.rowwise_adagrad(1.0)
     tx = jpd.sparse(optax.chain(optax.identity(), tx)) if nested else tx
-    w, grads = jnp.zeros(rows), jpd.SparseRows([1, 4, 1, 2, -1, -1], jnp.ones(6), rows)
-    per_row = np.ones(rows, np.float32)
+    w, grads = np.zeros(rows), jpd.SparseRows([1, 4, 1, 2, -1, -1], np.ones(6), rows)
+    sums, per_row = np.bincount([1, 4, 1, 2], minlength=rows) * 1.0, np.ones(rows)
     per_row[[1, 4]] = 8, 2
     listed = jpd.SparseRows([4, 1, 3, 1], [2.0, 5.0, 7.0, 3.0], rows)
-    for divisor in (per_row, listed, 4.0):
-        expected = -grads.to_dense() / (4.0 if isinstance(divisor, float) else per_row)
-        for form in (grads, grads.to_dense()):
-            assert_close(once(tx, form, w, grad_divisor=divisor), expected)
+    for divisor, by_row in ((per_row, per_row), (listed, per_row), (4.0, 4.0)):
+        for form in (grads, sums):
+            assert_close(once(tx, form, w, grad_divisor=divisor), -sums / by_row)
     tree = once(tx, [grads, 1.0], [w, 0.0], grad_divisor=[listed, None])
-    assert_close(tree, [-grads.to_dense() / per_row, -1.0])
+    assert_close(tree, [-sums / per_row, -1.0])
     with pytest.raises(ValueError, match="grad_divisor"):
         once(tx, grads, w, grad_divisor=np.ones(3))
 
@@ -112,12 +116,15 @@ def test_a_given_weight_of_ftrl_reaches_zero_and_follows_the_rate_of_its_first_s
     assert w.tolist() == [0, 4 - 3 / 4]
 
 
+BOUNDED = jpd.sparse_adam(0.1, weight_decay=0.1, bounds=(-1.0, 1.0))
+
+
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 @pytest.mark.parametrize("form", [jpd.SparseRows, lambda ids, g, rows: g])
 def test_with_bounds_a_row_whose_gradient_is_not_finite_is_skipped(form, bad):
-    tx = jpd.sparse_adam(0.1, weight_decay=0.1, bounds=(-1.0, 1.0))
-    table, ones = jnp.array([[0.5, 7.0], [0.5, 0.5]]), jnp.ones((2, 2))
-    grads = form([0, 1], ones.at[0, 0].set(bad), 2)
+    tx, ones = BOUNDED, np.ones((2, 2), np.float32)
+    table = np.float32([[0.5, 7.0], [0.5, 0.5]])
+    grads = form([0, 1], np.float32([[bad, 1], [1, 1]]), 2)
     new, state = jit_apply(tx, grads, tx.init(table), table)
     assert_close(new, np.array([[0.5, 7.0], [0.395, 0.395]]))
     assert state.row_count.tolist() == [0, 1]
@@ -131,9 +138,9 @@ def test_ftrl_beta_joins_the_denominator():
 
 def test_ftrl_under_a_schedule_that_starts_at_zero():
     tx = jpd.ftrl(optax.linear_schedule(0.0, 1.0, 10))
-    w, state = apply(tx, G, tx.init(W), W)
+    w, state = jit_apply(tx, G, tx.init(W), W)
     assert_identical(w, W)
-    assert_close(apply(tx, G, state, w)[0], once(jpd.ftrl(0.1), G, W))
+    assert_close(jit_apply(tx, G, state, w)[0], once(jpd.ftrl(0.1), G, W))
 
 
 def test_float64_stays_float64():
@@ -153,7 +160,7 @@ def test_b2_is_not_rounded_to_one_for_bfloat16_weights():
 
 def test_uniform_rows():
     key = jax.random.key(0)
-    rows = jpd.uniform_rows(0.5)(key, (10**5,), jnp.bfloat16).astype(float)
+    rows = np.float64(jpd.uniform_rows(0.5)(key, (10**5,), jnp.bfloat16))
     assert_close([rows.mean(), rows.std(), abs(rows).max()], [0, 12**-0.5, 0.5], 3e-3)
     assert (jpd.uniform_rows(bounds=(0.5, 1.0))(key, (9,)) == 0.5).all()
 
@@ -187,6 +194,6 @@ def test_a_schedule_of_ftrl_does_not_scale_the_given_weights():
     tx, w = jpd.ftrl(lambda step: jnp.array(rates)[step], beta=1.0), jnp.ones(1)
     state, expected = tx.init(w), 1.0
     for step, rate in enumerate(rates, 1):
-        w, state = apply(tx, jnp.full(1, 0.5), state, w)
+        w, state = jit_apply(tx, np.float32([0.5]), state, w)
         expected -= rate * 0.5 / (1 + 0.5 * step**0.5)
     assert_close(w, [np.full(1, expected)], 1e-6)

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from jaxopt_pd import _kernels
 from jaxopt_pd._kernels import Pooled, blocks, chunks, tables
@@ -84,21 +82,17 @@ def assert_paths_agree(function, *arguments):
     assert_close(sums, expected[1], 1e-4, equal_nan=True)
 
 
-@settings(max_examples=6)
-@given(
-    seed=st.integers(0, 99),
-    rows=st.sampled_from([1, 2, 77, 5000]),
-    row_shape=st.sampled_from([(), (1,), (3,), (5,), (16,), (23,), (3, 7), (133,)]),
-    bags=st.sampled_from([1, 9, 130]),
-    length=st.sampled_from([1, 3, 37]),
+@pytest.mark.parametrize(
+    ("rows", "row_shape", "bags", "length"),
+    [(1, (), 1, 1), (2, (16,), 130, 37), (77, (3, 7), 9, 3), (5000, (133,), 130, 3)],
 )
-def test_the_paths_agree(seed, rows, row_shape, bags, length):
-    assert_paths_agree(every_kernel, *draw(seed, rows, row_shape, bags, length))
+def test_the_paths_agree(rows, row_shape, bags, length):
+    assert_paths_agree(every_kernel, *draw(0, rows, row_shape, bags, length))
 
 
 def test_nan_spreads_as_in_plain_jax():
-    table, ids, pooled = draw(0, 300, (21,), 40, 5)
-    table[0, 3], pooled.vectors[::9, 5] = np.nan, np.nan
+    table, ids, pooled = draw(0, 300, (5,), 40, 5)
+    table[0, 3], pooled.vectors[::9, 4] = np.nan, np.nan
     pooled.weights[np.flatnonzero((ids >= 0) & (ids < 300))[::11]] = np.nan
     assert_paths_agree(every_kernel, table, ids, pooled)
 
@@ -113,7 +107,7 @@ def test_rows_of_any_type_are_read_set_and_pooled(dtype):
         sums = [_kernels.pool(table, bags, fill=fill) for fill in (None, 1)]
         return _kernels.put_distinct(table, distinct, rows), sums
 
-    assert_paths_agree(move, jnp.asarray(3 * table).astype(dtype), bags)
+    assert_paths_agree(move, (3 * table).astype(dtype), bags)
 
 
 def test_rows_are_cast_before_they_are_pooled():

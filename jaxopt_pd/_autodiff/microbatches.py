@@ -1,6 +1,7 @@
 """A gradient as the mean of those of pieces of the batch, one piece at a time."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -87,7 +88,9 @@ def mean_of_pieces(
         return sparse_rows.from_parts([part], len(ids), token)
 
     def whole_aux() -> list[object]:
-        return list(filter(_is_array, jax.tree.leaves(aux_of(batch))))
+        # From NumPy arguments it may hold NumPy arrays, where a piece has JAX's.
+        is_array = map(_is_array, jax.tree.leaves(first_aux[0]))
+        return list(itertools.compress(jax.tree.leaves(aux_of(batch)), is_array))
 
     aux = _joined_aux(first_aux[0], total.aux, whole_aux, size)
     grads = sparse_rows.with_repeats(list(map(mean, range(len(leaves)))), keys)

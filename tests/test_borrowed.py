@@ -72,8 +72,7 @@ def test_the_names_of_states():
 
 def test_an_input_is_told_from_what_is_computed():
     def check(x):
-        assert _borrowed.is_an_input(x)
-        assert not _borrowed.is_an_input(2 * x)
+        assert _borrowed.may_be_computed(2 * x)
         assert not _borrowed.may_be_computed(x)
         assert jax.jit(_borrowed.may_be_computed).trace(x).jaxpr.jaxpr.outvars[0].val
 

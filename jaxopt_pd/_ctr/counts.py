@@ -102,7 +102,7 @@ def add_batch(
 ) -> tuple[Ledger, Admitted]:
     """`token` comes after every other read of the ledger."""
     ids = _xla.depend_on(token, batch.ids)
-    old = _xla.read_once(_kernels.gather(ledger.counts, ids))
+    old = _kernels.gather(ledger.counts, ids)
     sums = compensated.add(old[:, :2], old[:, 2:], batch.counts)
     counts = jnp.concatenate(sums, axis=-1)
 

@@ -334,22 +334,27 @@ def _with_new(
         first = _arrays.widen(first.astype(table.dtype))
         return [merged.write_of(first, x, ids, 0) for x in rows], first
 
-    ids, written, values = _kernels.update_rows(
-        draw,
-        admitted.ids,
-        None,
-        [applied.new] if applied else [],
-        [admitted.evictions],
-        num_rows=num_rows,
-        repeats=_kernels.Repeats.of_distinct(admitted.ids),
-    )
+    def on_admitted(*tables: jax.Array) -> _kernels.Updated:
+        repeats = _kernels.Repeats.of_distinct(admitted.ids)
+        return _kernels.update_rows(
+            draw,
+            admitted.ids,
+            None,
+            tables,
+            [admitted.evictions],
+            num_rows=num_rows,
+            repeats=repeats,
+        )
+
+    # Were these one call, a use of the values would keep the table's write alive.
+    ids, _, values = on_admitted()
+    applied = applied and applied._replace(new=on_admitted(applied.new).tables[0])
     if not isinstance(step, SparseRows):
         return entries.add_to(step, [Merged(ids, values)])
     length = len(step.values)
     if length < min(len(ids), num_rows):  # Ids are shown that it cannot list.
         length += len(ids)
     parts = *sparse_rows.parts_of(step), Merged(ids, values).astype(step.dtype)
-    applied = applied and applied._replace(new=written[0])
     return sparse_rows.with_parts(
         step, parts, length=length, applied=applied, is_written=None
     )
@@ -363,8 +368,7 @@ def _shows(batch: counts.Batch, table: FeatureTable) -> SparseRows:
 
 def _drop_unearned(grads: FeatureTable, ledger: counts.Ledger) -> FeatureTable:
     def has_none(ids: jax.Array) -> jax.Array:
-        flags = counts.Tags.unpack(_kernels.read(ledger.tags, ids)).has_embedding
-        return _xla.compute_ids_once(flags, jnp.maximum(ids, -1)) == 0
+        return counts.Tags.unpack(_kernels.read(ledger.tags, ids)).has_embedding == 0
 
     gradient = grads.embedding
     if isinstance(gradient, SparseRows):

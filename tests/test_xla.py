@@ -1,4 +1,4 @@
-"""Each trick against XLA's optimizer is still needed, and still works."""
+"""XLA does none of the needless work that the tricks of `_xla` are there to prevent."""
 
 import re
 
@@ -47,7 +47,7 @@ def passes_over_an_unread_table():
         return apply(tx, jnp.zeros_like(table), state, table)
 
     text = compiled(step, TABLE, jax.eval_shape(tx.init, TABLE))
-    return 1 + len(re.findall(r"f32\[1000000,4\]\S* (?:add|fusion)\(", text))
+    return len(re.findall(r"f32\[1000000,4\]\S* (?:add|fusion)\(", text))
 
 
 def draws_of_noise():
@@ -79,14 +79,14 @@ def copies_of_buffers():
         return _kernels.update_rows(formula, ids, None, [table], num_rows=len(table))
 
     text = compiled(two_results, jnp.arange(2**15))
-    return 1 + len(re.findall(r"f32\[32768,16\]\S* copy\(", text))
+    return len(re.findall(r"f32\[32768,16\]\S* copy\(", text))
 
 
 def reductions_while_compiling():
     tx, table = jpd.ctr_optimizer(KEY), jpd.FeatureTable.zeros(512, 4)
     reset = lambda table, state, rows: jpd.reset_rows(tx, table, state, rows, 0.0)
     text = compiled(reset, table, tx.init(table), jnp.ones(512, bool))
-    return 1 + ("reduce(" not in text)
+    return "reduce(" not in text
 
 
 def rows_of_state_on_a_device():
@@ -96,40 +96,21 @@ def rows_of_state_on_a_device():
 
 
 @pytest.mark.parametrize(
-    ("name", "without", "cost"),
+    ("cost", "most"),
     [
-        pytest.param(
-            "depend_on",
-            lambda token, ids: ids,
-            bytes_of_a_step,
-            marks=pytest.mark.skipif(
-                jax.__version_info__ >= (0, 11),
-                reason="Its XLA orders this read itself.",
-            ),
-        ),
-        (
-            "rows_or_minus_zero",
-            lambda touched, step: jnp.where(touched[:, None], step, -0.0),
-            passes_over_an_unread_table,
-        ),
-        ("read_once", lambda x: x, bytes_of_a_step_that_returns_a_row),
-        ("compute_once", lambda x, other: x, draws_of_noise),
-        ("compute_ids_once", lambda ids, other: ids, slices_of_the_index),
-        (
-            "scratch",
-            lambda xs, n: jax.tree.map(lambda x: jnp.zeros((n, *x.shape[1:])), xs),
-            copies_of_buffers,
-        ),
-        ("unknown", lambda x: x, reductions_while_compiling),
-        ("shard_like", lambda table, x: x, rows_of_state_on_a_device),
+        (bytes_of_a_step, 10**6),
+        (bytes_of_a_step_that_returns_a_row, 10**6),
+        (passes_over_an_unread_table, 0),
+        (draws_of_noise, 3 * 22),  # Threefry has 22, and one call derives the key.
+        (slices_of_the_index, 2 * 5),  # for each table, the positions and the ids
+        (copies_of_buffers, 0),
+        (reductions_while_compiling, 0),
+        (rows_of_state_on_a_device, 400 // 4),
     ],
 )
-def test_a_trick_lowers_its_cost(name, without, cost, monkeypatch):
+def test_a_cost_stays_low(cost, most, monkeypatch):
     monkeypatch.setenv("JAXOPT_PD_KERNELS", "0")  # XLA does not see into a kernel.
-    with_it = cost()
-    monkeypatch.setattr(_xla, name, without)
-    jax.clear_caches()
-    assert 0 < with_it < cost()
+    assert cost() <= most
 
 
 @pytest.mark.runs_long

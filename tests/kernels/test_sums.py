@@ -13,10 +13,11 @@ ROWS, BAGS = 900, 31
 @jax.jit
 def sums(ids, pooled):
     blank = np.zeros((ROWS, pooled.vectors.shape[1]), np.float32)
-    found = _kernels.find_repeats(ids, ROWS)
-    distinct, merged, count = _kernels.merge_pooled(ids, found, pooled)
-    as_added = _kernels.add_pooled(jax.numpy.asarray(blank), ids, pooled)
-    return as_added, _kernels.add(blank, distinct, merged.rows()), distinct, count
+    formula = lambda _, sums, *__: ([_kernels.Plus(sums)], None)
+    distinct, new, _ = _kernels.update_rows(
+        formula, ids, pooled, [blank], num_rows=ROWS
+    )
+    return _kernels.add_terms(jax.numpy.asarray(blank), ids, pooled), *new, distinct
 
 
 @pytest.mark.parametrize(("length", "width"), [(5, 3), (517, 37)])
@@ -31,7 +32,6 @@ def test_pooled_rows_sum_as_in_numpy(length, width, seed):
     expected = np.zeros((ROWS, width))
     np.add.at(expected, ids[real], (weights[:, None] * vectors[sources])[real])
     pooled = _kernels.Pooled(sources, weights, vectors)
-    *tables, distinct, count = jax.device_get(sums(ids, pooled))
+    *tables, distinct = jax.device_get(sums(ids, pooled))
     assert_close(tables, [expected] * 2, 1e-4)
-    assert distinct[:count].tolist() == list(dict.fromkeys(ids[real]))
-    assert (distinct[count:] == -1).all()
+    assert sorted(distinct[distinct != -1]) == sorted(set(ids[real]))

@@ -66,7 +66,7 @@ def update_rows(
         traced, outputs = _trace(formula, given)
     arrays, inputs = jax.tree.flatten((given, traced.consts))
     wanted = (True,) * (1 + outputs.num_leaves)
-    update = _Update(traced.jaxpr, inputs, outputs, num_rows, wanted)
+    update = _Update(_without_constants(traced), inputs, outputs, num_rows, wanted)
     distinct, *rest = update_p.bind(*arrays, update=update)
     writes, results = outputs.unflatten(rest)
     new = [x.rows if isinstance(x, Plus) else x for x in writes]
@@ -86,6 +86,13 @@ def _trace(formula: Formula, given: Operands) -> tuple[core.ClosedJaxpr, TreeDef
         *jax.tree.map(one_row, arguments)
     )
     return traced, jax.tree.structure(shapes)
+
+
+def _without_constants(traced: core.ClosedJaxpr) -> core.Jaxpr:
+    """They become its first inputs, since JAX's caches must hold no tracer."""
+    types = list(map(jax.typeof, traced.consts))
+    run = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+    return jax.make_jaxpr(run)(types, *traced.in_avals).jaxpr
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +124,9 @@ class _Update:
     def on_row(
         self, consts: Sequence[jax.Array], *row: object
     ) -> tuple[list[Any], Any]:
-        return self.kept(jax.core.eval_jaxpr(self.jaxpr, consts, *jax.tree.leaves(row)))
+        return self.kept(
+            jax.core.eval_jaxpr(self.jaxpr, [], *consts, *jax.tree.leaves(row))
+        )
 
     def flat(self, updated: Updated) -> list[Any]:
         return jax.tree.leaves(updated if self.wanted[0] else updated[1:])

@@ -291,7 +291,7 @@ def tiny() -> Iterator[Case]:
         "renorm": _ours("renorm", p=2, backward=True, rows=8),
         "hashing": _ours("hashing", strings=True, count=9),
         "vocabulary": Contender("raw_ids.vocabulary", {"rows": 50_000}),
-        "loading": Contender("raw_ids.load_table", {"rows": 99}),
+        "loading": Contender("raw_ids.load_table", {"rows": 2000}),
         "bags": _model("bags", "rowwise_adagrad_v2", **sizes),
         "dlrm": _ours("dlrm", **sizes),
         "offsets": _ours("dlrm_tables", by_offsets=True, **sizes),

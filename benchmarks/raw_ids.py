@@ -148,10 +148,12 @@ def load_table(rows: int, suffix: str = "", rule: str = "rowwise_adagrad") -> Ru
 
     folder = tempfile.TemporaryDirectory()
     is_adam, keys = rule == "sparse_adam", w.raw_ids(rows + w.BATCHES * w.NEW_IDS)[0]
-    for shard, part_keys in enumerate(np.array_split(keys, 100)):
+    for shard in range(100):
+        part_keys = keys[keys % 100 == shard]
         part = np.empty((len(part_keys), 37 if is_adam else 17), object)
         part[:, 1:] = abs(w.normal(len(part), part.shape[1] - 1))
         part[:, 0], part[:, 1:3] = part_keys, (101, 0)
+        part[:, 4] += part[:, 5]  # No more clicks than shows.
         if is_adam:
             part[:, 9:11] = part[:, -2:] = 0.9**7, 0.999**7
         name = pathlib.Path(folder.name, f"part-000-{shard:05}{suffix}")

@@ -90,7 +90,7 @@ def draw_ids(seed, size, num_rows):
     return rng.choice(np.append(pool, [-1, num_rows - 1, 0]), size).astype(np.int32)
 
 
-def compile_as_on_accelerators(function, *arguments):
+def compile_as_on_accelerators(function, *arguments, donate=()):
     """For the CPU, but with the sorts and the sums of accelerators."""
     rules = tuple(
         (p, primitive.lowering(module._on_an_accelerator, multiple_results=True))
@@ -100,11 +100,12 @@ def compile_as_on_accelerators(function, *arguments):
         )
     )
     options = mlir.LoweringParameters(override_lowering_rules=rules)
-    traced = jax.jit(function).trace(*arguments)
+    traced = jax.jit(function, donate_argnums=donate).trace(*arguments)
     return traced.lower(_private_parameters=options).compile()
 
 
-def compile_for_a_cpu(function, *arguments, kernels):
+def compile_for_a_cpu(function, *arguments, kernels, donate=()):
     """With the CPU kernels or without. A new function is lowered anew."""
     with mock.patch.dict(os.environ, JAXOPT_PD_KERNELS=str(int(kernels))):
-        return jax.jit(lambda *given: function(*given)).lower(*arguments).compile()
+        jitted = jax.jit(lambda *given: function(*given), donate_argnums=donate)
+        return jitted.lower(*arguments).compile()

@@ -30,6 +30,10 @@ class Pooled(NamedTuple):
         return Pooled(sources, weights, self.vectors)
 
 
+def vectors_of(terms: jax.Array | Pooled) -> jax.Array:
+    return terms.vectors if isinstance(terms, Pooled) else terms
+
+
 def _add_in_chunks(
     table: jax.Array, ids: jax.Array, terms: jax.Array | Pooled
 ) -> jax.Array:
@@ -80,6 +84,6 @@ def add_terms(table: jax.Array, ids: jax.Array, terms: jax.Array | Pooled) -> ja
 
 def sum_some(terms: jax.Array | Pooled, segments: jax.Array, size: int) -> jax.Array:
     """`sum_by`, for a CPU, where most of the segments are to be dropped."""
-    vectors = terms.vectors if isinstance(terms, Pooled) else terms
+    vectors = vectors_of(terms)
     zeros = jnp.zeros((size, *vectors.shape[1:]), vectors.dtype)
     return _add_in_chunks(zeros, segments, terms)

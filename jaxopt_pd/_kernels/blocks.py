@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_pd import _arrays, _xla
+from jaxopt_pd import _arrays, _checks, _xla
 from jaxopt_pd._kernels import bag_gradients, chunks, repeats, sums, tables
 from jaxopt_pd._kernels.bag_gradients import Pooled
 from jaxopt_pd._kernels.repeats import Repeats
@@ -42,7 +42,7 @@ class Operands(NamedTuple):
 
     @property
     def vectors(self) -> jax.Array | None:
-        return self.terms.vectors if isinstance(self.terms, Pooled) else self.terms
+        return None if self.terms is None else bag_gradients.vectors_of(self.terms)
 
 
 class Updated(NamedTuple):
@@ -63,10 +63,16 @@ def new_rows(old: jax.Array, change: jax.Array | Plus) -> jax.Array:
     return (old + change.rows if isinstance(change, Plus) else change).astype(old.dtype)
 
 
-def write(table: jax.Array, ids: jax.Array, change: jax.Array | Plus) -> jax.Array:
-    if isinstance(change, Plus):
-        return tables.add_distinct(table, ids, change.rows)
-    return tables.put_distinct(table, ids, change)
+def write_each(given: Operands, ids: jax.Array, writes: list[Write]) -> list[Any]:
+    """The new tables, with None for those that are not written."""
+    ids = _xla.depend_on(given.token, ids)
+
+    def write(table: jax.Array, change: Write) -> jax.Array | None:
+        if isinstance(change, Plus):
+            return tables.add_distinct(table, ids, change.rows)
+        return None if change is None else tables.put_distinct(table, ids, change)
+
+    return list(map(write, given.tables, writes))
 
 
 def _on_block(
@@ -78,12 +84,10 @@ def _on_block(
 ) -> Updated:
     rows = [tables.read(table, ids) for table in given.tables]
     writes, results = formula(ids, totals, rows, extras)
-    ordered = _xla.depend_on(given.token, ids)
-    new = [
-        x if x is None else write(table, ordered, x)
-        for table, x in zip(given.tables, writes, strict=True)
-    ]
-    return Updated(ids, new, results)
+    # One table's rows may be read for another's sake, so each write waits for all.
+    outputs = jax.tree.leaves((writes, results)) if _checks.is_tracing() else []
+    ordered = _xla.depend_on(_xla.token_of(0.0, *outputs), ids)
+    return Updated(ids, write_each(given, ordered, writes), results)
 
 
 def _on_whole_tables(formula: Formula, given: Operands, num_rows: int) -> Updated:

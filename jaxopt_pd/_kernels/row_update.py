@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks, _xla
+from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._kernels import blocks, primitive
 from jaxopt_pd._kernels.bag_gradients import Pooled
 from jaxopt_pd._kernels.blocks import Formula, Operands, Plus, Updated
@@ -187,11 +187,7 @@ def _by_kernel(*arrays: jax.Array, update: _Update) -> list[jax.Array]:
     distinct = outputs.pop() if lists_ids else given.ids
     writes, results = jax.tree.structure(like).unflatten(outputs)
     if not in_place:
-        ordered = _xla.depend_on(given.token, distinct)
-        writes = [
-            x if x is None else blocks.write(table, ordered, x)
-            for table, x in zip(given.tables, writes, strict=True)
-        ]
+        writes = blocks.write_each(given, distinct, writes)
     return update.flat(Updated(distinct, writes, results))
 
 

@@ -49,13 +49,11 @@ class Block(NamedTuple):
         ids = self._ids_in(table)
         return jnp.asarray(table) if ids is None else _kernels.read(table, ids)
 
-    def scatter(
-        self, table: jax.Array, rows: jax.Array, may_repeat: bool = False
-    ) -> jax.Array:
-        """`table` with its touched rows replaced. Repeats must carry equal rows."""
+    def scatter(self, table: jax.Array, rows: jax.Array) -> jax.Array:
+        """`table` with its touched rows replaced."""
         if (ids := self._ids_in(table)) is None:
             return _arrays.where_rows(self.touched, rows.astype(table.dtype), table)
-        return (_kernels.put if may_repeat else _kernels.put_distinct)(table, ids, rows)
+        return _kernels.put_distinct(table, ids, rows)
 
 
 class BlockInfo(NamedTuple):

@@ -1,10 +1,19 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import assert_close, jit_apply, jit_first_step
+from tests.helpers import (
+    apply,
+    assert_close,
+    compile_as_on_accelerators,
+    compile_for_a_cpu,
+    jit_apply,
+    jit_first_step,
+)
 
 RNG = np.random.default_rng(0)
 
@@ -72,3 +81,25 @@ def test_init_may_need_the_width_of_the_table():
     tx, table = jpd.row_rule(1.0, step, lambda w: w.reshape(3, 3)), jnp.ones((4, 9))
     new, _ = jit_first_step(tx, jpd.SparseRows([1], np.ones((1, 9)), 4), table)
     assert new[:, 0].tolist() == [1, -2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "compile_",
+    [functools.partial(compile_for_a_cpu, kernels=False), compile_as_on_accelerators],
+)
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda g, w, lr, last: (-lr * (g + last), g),
+        lambda g, w, lr, total: (-lr * g, total + w),
+    ],
+)
+def test_memory_stays_small_when_one_table_is_read_for_another(step, compile_):
+    tx, table = jpd.row_rule(0.1, step, jnp.zeros_like), jnp.zeros((100_000, 4))
+
+    def train(table, state, ids):
+        grads = jpd.grad(lambda table: (table[ids] ** 2).sum())(table)
+        return apply(tx, grads, state, table)
+
+    compiled = compile_(train, table, tx.init(table), jnp.arange(64), donate=(0, 1))
+    assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 10

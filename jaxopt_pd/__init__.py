@@ -27,6 +27,7 @@ from jaxopt_pd._rules.adagrad import (
     rowwise_adagrad_v2,
 )
 from jaxopt_pd._rules.adam import rowwise_adam, sparse_adam
+from jaxopt_pd._rules.adamw import adam, adamw
 from jaxopt_pd._rules.custom import row_rule
 from jaxopt_pd._rules.ftrl import ftrl
 from jaxopt_pd._rules.initial import uniform_rows
@@ -41,6 +42,8 @@ __all__ = [
     "Impressions",
     "SparseRows",
     "Vocabulary",
+    "adam",
+    "adamw",
     "average_weights",
     "averaged",
     "ctr_optimizer",

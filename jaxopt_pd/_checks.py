@@ -211,23 +211,3 @@ def params(value: optax.Params | None, needed_by: str) -> None:
         raise ValueError(
             f"{needed_by} needs params, got None. Call tx.update(grads, state, params)."
         )
-
-
-def choice(name: str, value: object, tree: object) -> list[bool]:
-    """Reads a tree of booleans, or a function giving one, as a flag per leaf."""
-    # An Equinox or NNX module of booleans is callable, yet is the tree itself.
-    is_tree = all(isinstance(x, bool | np.bool_) for x in jax.tree.leaves(value))
-    chosen = value(tree) if callable(value) and not is_tree else value
-    message = (
-        f"{name} must be a tree of booleans shaped like params (or a prefix of it), or"
-        f" a function of params that gives one, got {chosen!r}."
-    )
-    try:
-        flags = jax.tree.leaves(jax.tree.broadcast(chosen, tree))
-    except ValueError as error:
-        raise ValueError(message) from error
-    if len(flags) != len(jax.tree.leaves(tree)) or not all(
-        isinstance(flag, bool | np.bool_) for flag in flags
-    ):
-        raise ValueError(message)
-    return [bool(flag) for flag in flags]

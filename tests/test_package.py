@@ -9,6 +9,7 @@ PACKAGE = pathlib.Path(jpd.__file__).parent
 SHARED = {
     "_types": set(),
     "_checks": {"_types"},
+    "_trees": set(),
     "_borrowed": set(),
     "_arrays": {"_borrowed"},
     "_xla": {"_checks", "_arrays"},

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxopt_pd import _checks
+from jaxopt_pd import _checks, _trees
 from jaxopt_pd._autodiff import advice
 from jaxopt_pd._autodiff.microbatches import Arguments, Differentiated, mean_of_pieces
 from jaxopt_pd._autodiff.perturbed import Perturbation, PerturbedLoss
@@ -79,7 +79,7 @@ def _differentiate(
     if tables is None:
         loss.program, chosen = _found_tables(loss.program, names)
     else:
-        flags = _checks.choice("tables", tables, params)
+        flags = _trees.choice("tables", tables, params, may_be_partial=True)
         chosen = [i for i, flag in enumerate(flags) if flag]
         loss.program = loss.program.hoisted(chosen)
     is_table = [i in chosen for i in range(len(leaves))]
@@ -116,7 +116,8 @@ def grad(
         fun: A function that `jax.jit` could trace, and that returns a scalar.
         has_aux: Whether `fun` returns `(loss, aux)`.
         tables: A tree of booleans, or a function of the params that gives one, to
-            choose the sparse leaves yourself. Reading a chosen leaf whole is an error.
+            choose the sparse leaves yourself. It may name only those, as in
+            `{"params": {"item": True}}`. Reading a chosen leaf whole is an error.
         microbatches: Splits the leading axis of every array after the params into so
             many pieces, runs them one at a time, and gives the mean of their losses and
             gradients. A scalar goes to each piece, and a key is split among them.

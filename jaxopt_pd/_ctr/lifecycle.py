@@ -101,7 +101,7 @@ def shrink(
                 f"vocabulary{keystr(use.path)} has {len(use.vocabulary.ids)} rows, and"
                 f" its tables {sorted(lengths)}. Grow them to the same number."
             )
-        is_free |= dict.fromkeys(use.tables, use.vocabulary.idle < 0)
+        is_free |= dict.fromkeys(use.tables, ~use.vocabulary.is_held)
     paths = [path for path, _ in named]
     free = [is_free.get(path) for path in paths]
     params, own, verdicts = _shrink(tx.init, params, own, free, settings)
@@ -191,12 +191,11 @@ def _shrink(
         for (_, table), rows in zip(named, gone, strict=True)
     ]
     params = tree.unflatten(tables)
+    first = layout.started_late(init(params), state)
     state = state_tree.unflatten(
         old
         if i is None or (rows := gone[i]) is None
         else _arrays.where_rows(rows, fresh, old)
-        for old, fresh, i in zip(
-            leaves, jax.tree.leaves(init(params)), followed, strict=True
-        )
+        for old, fresh, i in zip(leaves, jax.tree.leaves(first), followed, strict=True)
     )
     return params, with_ledgers(state, ledgers), list(map(verdicts.get, by_path))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from jaxopt_pd import _checks
+from jaxopt_pd import _checks, _trees
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.optimizer import CtrState
 from jaxopt_pd._ctr.table import possible_clicks
@@ -149,13 +149,13 @@ def _by_table(
     name: str, tree: object, tables: Collection[KeyPath]
 ) -> dict[KeyPath, Any]:
     """What a tree like params holds in place of each table."""
-    paths = {matching.name_of(path): path for path in tables}
+    paths = {_trees.name_of(path): path for path in tables}
     given = jax.tree.leaves_with_path(
         tree,
-        lambda path, x: matching.name_of(path) in paths and isinstance(x, list | tuple),
+        lambda path, x: _trees.name_of(path) in paths and isinstance(x, list | tuple),
         is_leaf_takes_path=True,
     )
-    found = {paths.get(matching.name_of(path), path): x for path, x in given}
+    found = {paths.get(_trees.name_of(path), path): x for path, x in given}
     if list(found) == [()] and len(tables) == 1:
         return {next(iter(tables)): tree}
     if stray := [path for path in found if path not in tables]:

@@ -1,9 +1,10 @@
 """A row of its own for each raw id."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,7 +91,25 @@ class Vocabulary(NamedTuple):
         """For each row, the calls of `assign` since it was last seen, or -1 if free."""
         calls = jnp.expand_dims(self.calls, -1)
         since = jnp.minimum(calls - self.last_seen, _LARGEST).astype(jnp.int32)
-        return jnp.where(packing.is_real(self.ids), since, -1)
+        return jnp.where(self.is_held, since, -1)
+
+    @property
+    def is_held(self) -> jax.Array:
+        """For each row, whether an id has it. Mask scores with it before `top_k`."""
+        return packing.is_real(jnp.asarray(self.ids))
+
+    def sample(self, key: chex.PRNGKey, shape: int | Sequence[int] = ()) -> jax.Array:
+        """Rows drawn evenly, and with replacement, from those that hold an id.
+
+        It costs the rows drawn. They are -1 if the vocabulary is empty.
+
+        Examples:
+            >>> _, vocab = jpd.Vocabulary.empty(100).assign(jpd.pack_ids(["JFK"]))
+            >>> vocab.sample(jax.random.key(0), (3,)).tolist()
+            [0, 0, 0]
+        """
+        shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        return _sample(_checked(self).free_rows, self.size, key, shape)
 
     def assign(
         self,
@@ -171,6 +190,11 @@ class Vocabulary(NamedTuple):
         return _after_shrink(
             _checked(self), *map(_whole, (is_evicted, is_shown)), steps
         )
+
+
+jax.export.register_namedtuple_serialization(
+    Vocabulary, serialized_name="jaxopt_pd.Vocabulary"
+)
 
 
 def _checked(vocab: Vocabulary) -> Vocabulary:
@@ -264,7 +288,28 @@ def _find(table: jax.Array, packed: jax.Array) -> jax.Array:
         return jnp.zeros(packed.shape[:-1], jnp.int32)
     flat = _flat(packed)
     rows = _glance(table, flat)
+    if jax.export.is_symbolic_dim(packed.size):  # Chunks need a known length.
+        return _shaped_like(packed, buckets.search_further(table, flat, rows))
     return _shaped_like(packed, _settle(table, flat, rows, rows == buckets.FURTHER))
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _sample(
+    free_rows: jax.Array, size: jax.Array, key: chex.PRNGKey, shape: tuple[int, ...]
+) -> jax.Array:
+    """Draws ranks among the held rows, and adds the number of free rows below each."""
+    ranks = jax.random.randint(key, shape, 0, size, jnp.int32)
+
+    def halve(search: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        stride, below = search
+        more = below + stride
+        held_below = _kernels.gather(free_rows, size + more - 1) - (more - 1)
+        fits = (more <= len(free_rows) - size) & (held_below <= ranks)
+        return stride // 2, jnp.where(fits, more, below)
+
+    start = jnp.int32(1 << len(free_rows).bit_length() - 1), jnp.zeros_like(ranks)
+    _, below = _arrays.while_loop(lambda search: search[0] > 0, halve, start)
+    return jnp.where(size > 0, ranks + below, -1)
 
 
 def _are_equal(packed: jax.Array) -> jax.Array:
@@ -397,7 +442,7 @@ def _after_shrink(
     )
     is_settled = ~is_awaited & (idle >= ahead)
     vocab = _remove(vocab, _arrays.replicated(is_evicted) & is_settled)
-    is_unknown = (_arrays.positions(len(idle)) == last) & (vocab.idle < 0)
+    is_unknown = (_arrays.positions(len(idle)) == last) & ~vocab.is_held
     return vocab._replace(last_seen=jnp.where(is_unknown, vocab.calls, vocab.last_seen))
 
 

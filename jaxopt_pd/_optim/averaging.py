@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from jaxopt_pd import _arrays, _checks, _kernels, _xla
+from jaxopt_pd import _arrays, _checks, _kernels, _trees, _xla
 from jaxopt_pd._optim import layout, matching
 from jaxopt_pd._optim.block import Block, check_gradient
 from jaxopt_pd._rows import compensated, sparse_rows, stages
@@ -34,9 +34,9 @@ class _Leaf(NamedTuple):
     row_clock: jax.Array
 
     def now(self, w: jax.Array, clock: jax.Array) -> jax.Array:
-        high, low = (clock[i] - self.row_clock[..., i] for i in (0, 1))
-        w, kept = _arrays.widen(w), _arrays.over_rows(jnp.exp(high + low), w)
-        return w + (self.average - w) * kept
+        kept = jnp.exp(compensated.since(clock, self.row_clock))
+        w = _arrays.widen(w)
+        return w + (self.average - w) * _arrays.over_rows(kept, w)
 
     def caught_up(self, w: jax.Array, clock: jax.Array) -> "_Leaf":
         now = jnp.zeros_like(self.row_clock) + jnp.expand_dims(
@@ -183,7 +183,7 @@ def averaged(params: optax.Params, state: optax.OptState) -> Any:
             f" {type(state).__name__}. Put average_weights last in the chain."
         )
     named, tree = jax.tree.flatten_with_path(params)
-    places = {matching.name_of(path): i for i, (path, _) in enumerate(named)}
+    places = {_trees.name_of(path): i for i, (path, _) in enumerate(named)}
     leaves = [w for _, w in named]
     for own in states:
         (clock,) = jax.tree.leaves(own.clock)
@@ -194,7 +194,7 @@ def averaged(params: optax.Params, state: optax.OptState) -> Any:
             )
         averages = jax.tree.leaves_with_path(own.average)
         for (path, x), at in zip(averages, jax.tree.leaves(own.row_clock), strict=True):
-            i = places.pop(matching.name_of(path), None)
+            i = places.pop(_trees.name_of(path), None)
             if i is None or jnp.shape(leaves[i]) != x.shape:
                 raise ValueError(
                     f"state must hold one average for each leaf of params, got one for"

@@ -11,8 +11,8 @@ import optax
 from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _kernels, _random, _xla
-from jaxopt_pd._optim import layout, matching
+from jaxopt_pd import _arrays, _kernels, _random, _trees, _xla
+from jaxopt_pd._optim import layout
 from jaxopt_pd._rows import entries, half, sparse_rows
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.merged import Merged
@@ -74,6 +74,7 @@ class Leaf:
         source: The gradient as it was given.
         divisor: From `grad_divisor`: a scalar, or a number for each row.
         touched: The real rows, if it is the block of an enclosing `sparse`.
+        zeros_are_touched: Whether any other dense gradient touches all its rows.
     """
 
     name: str
@@ -81,6 +82,7 @@ class Leaf:
     param: jax.Array | None
     divisor: jax.Array | SparseRows | None
     touched: jax.Array | None
+    zeros_are_touched: bool = False
 
     @property
     def is_inner(self) -> bool:
@@ -98,7 +100,7 @@ class Leaf:
         if isinstance(self.gradient, Merged):
             return Block.of(self.gradient)
         if self.touched is None:
-            return Block(_arrays.any_in_row(self.gradient))
+            return Block(_arrays.any_in_row(self.gradient) | self.zeros_are_touched)
         return Block(self.touched)
 
     def divisor_of_block(self) -> jax.Array | None:
@@ -183,7 +185,7 @@ def leaves_of(
     for (path, source), table in zip(named, tables, strict=True):
         check_gradient(path, source, table)
     paths, sources = [path for path, _ in named], [source for _, source in named]
-    divisors = matching.Prefixes(grad_divisor, is_guarded)
+    divisors = _trees.Prefixes(grad_divisor, is_guarded)
 
     def leaf(
         path: KeyPath, source: jax.Array | SparseRows, table: jax.Array | None
@@ -210,7 +212,7 @@ def check_gradient(path: KeyPath, gradient: object, param: jax.Array | None) -> 
 
 
 def _divisor(
-    given: matching.Prefixes, path: KeyPath, source: jax.Array | SparseRows
+    given: _trees.Prefixes, path: KeyPath, source: jax.Array | SparseRows
 ) -> jax.Array | SparseRows | None:
     """One leaf's part of `grad_divisor`."""
     if not given.covers(path):

@@ -9,9 +9,9 @@ import numpy as np
 import optax
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
-from jaxopt_pd import _arrays, _kernels
-from jaxopt_pd._optim import layout, matching
-from jaxopt_pd._rows import sparse_rows
+from jaxopt_pd import _arrays, _kernels, _trees
+from jaxopt_pd._optim import layout
+from jaxopt_pd._rows import sparse_rows, stages
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
@@ -28,7 +28,7 @@ class FreezeRowsState(_NoFields):
     As `init` returns it, it also holds the masks, for `shrink`.
     """
 
-    masks: matching.Prefixes | None = None
+    masks: _trees.Prefixes | None = None
 
     def __getstate__(self) -> None:
         return None
@@ -38,9 +38,11 @@ def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
     """Takes frozen rows out of the gradient. It goes first in a chain.
 
     A frozen row counts as not listed, so no rule of ours, and nothing inside `sparse`,
-    moves it or its state. In a dense gradient it becomes zeros, which a stock optimizer
-    outside `sparse` may still decay. In a show/click table it is still counted, but it
-    earns no vector, and `shrink` never evicts it.
+    moves it or its state. In a dense gradient it becomes zeros, which `adamw` or a
+    stock optimizer outside `sparse` may still decay. When you thaw rows under `adamw`,
+    pass them to `reset_rows` with their weights, or they catch up on the decay of that
+    time. In a show/click table it is still counted, but it earns no vector, and
+    `shrink` never evicts it.
 
     Args:
         masks: A tree like params, or a prefix of it, with None for a leaf that trains,
@@ -57,7 +59,7 @@ def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
         [0.0, -1.0]
     """
     checked = jax.tree.map_with_path(_checked, masks, is_leaf=_is_list_of_flags)
-    given = matching.Prefixes(checked, lambda _: False)
+    given = _trees.Prefixes(checked, lambda _: False)
 
     def init(params: optax.Params) -> FreezeRowsState:
         state = FreezeRowsState()
@@ -76,12 +78,7 @@ def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
             return is_guarded(node) or isinstance(node, optax.MaskedNode)
 
         named, tree = jax.tree.flatten_with_path(updates, is_leaf=is_leaf)
-        paths = [path for path, _ in named]
-        if stray := given.unused(paths):
-            raise ValueError(
-                f"masks must be a tree like params, got a mask for {_dotted(stray[0])},"
-                f" which is not among {list(map(_dotted, paths))}."
-            )
+        given.check_names("masks", tree.unflatten([0] * len(named)))
         shown = _shown_ids(updates, impressions)
         return tree.unflatten(
             _without(path, leaf, given.at(path), shown.get(path))
@@ -105,17 +102,13 @@ def frozen_rows(first_state: optax.OptState, path: KeyPath) -> list[Mask]:
     return [mask for mask in found if mask is not None]
 
 
-def _dotted(path: KeyPath) -> str:
-    return ".".join(matching.name_of(path))
-
-
 def _shown_ids(updates: optax.Updates, impressions: object) -> dict[KeyPath, jax.Array]:
     """By the path of each show/click table's vectors, the ids of its `Impressions`."""
 
     def is_table(node: object) -> bool:
         return getattr(node, "_fields", None) == ("weight", "embedding")
 
-    seen = matching.Prefixes(impressions, lambda node: hasattr(node, "clicks"))
+    seen = _trees.Prefixes(impressions, lambda node: hasattr(node, "clicks"))
     nodes = jax.tree.leaves_with_path(updates, lambda x: is_table(x) or is_guarded(x))
     return {
         (*path, GetAttrKey("embedding")): _arrays.replicated(seen.at(path).ids).ravel()
@@ -159,7 +152,7 @@ def _without(
         )
     if not isinstance(gradient, SparseRows):
         if shown is None:
-            return _arrays.where_rows(~mask, gradient)
+            return stages.marked(_arrays.where_rows(~mask, gradient), stages.FROZEN)
         # Zeros would not tell the table which rows may earn no vector.
         every = jnp.where(
             _arrays.any_in_row(gradient), _arrays.positions(len(mask)), -1

@@ -1,7 +1,7 @@
 """Which leaves of an optimizer's state hold one entry per row, and of which table."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from jaxopt_pd import _xla
+from jaxopt_pd import _trees, _xla
 from jaxopt_pd._optim import matching
 from jaxopt_pd._types import TreeDef
 
@@ -110,6 +110,31 @@ def init_by_row(init: optax.TransformInitFn, params: optax.Params) -> optax.OptS
     return state_tree.unflatten(
         x if i is None else _xla.shard_like(tables[i], x)
         for x, i in zip(leaves, tables_of_state(init, tree, tables, state), strict=True)
+    )
+
+
+def _keeps_time(node: object) -> bool:
+    return hasattr(node, "_started_late")
+
+
+def started_late(fresh: optax.OptState, running: optax.OptState) -> optax.OptState:
+    """`fresh`, for rows that start in the middle of a run, having missed nothing."""
+    return jax.tree.map(
+        lambda new, old: new._started_late(old) if _keeps_time(new) else new,
+        fresh,
+        running,
+        is_leaf=_keeps_time,
+    )
+
+
+def started_now(
+    state: optax.OptState, rows: Mapping[_trees.Name, jax.Array]
+) -> optax.OptState:
+    """`state`, in which some rows of each leaf have missed nothing so far."""
+    return jax.tree.map(
+        lambda x: x._started_late(x, rows) if _keeps_time(x) else x,
+        state,
+        is_leaf=_keeps_time,
     )
 
 

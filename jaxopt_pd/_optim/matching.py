@@ -4,48 +4,17 @@ Containers do not count. A restored tuple may be a list, and Flax NNX puts array
 variables, and turns a named tuple within a variable into a sorted dict.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 import optax
-from jax.tree_util import GetAttrKey, KeyPath, keystr
+from jax.tree_util import keystr
+
+from jaxopt_pd._trees import Name, name_of
 
 Tree = TypeVar("Tree")
-Name = tuple[str, ...]
 _REINIT = "Call tx.init(params), or restore the state that was saved with these params."
-
-
-def name_of(path: KeyPath) -> Name:
-    keys = (key for key in path if key != GetAttrKey("value"))
-    return tuple(keystr((key,), simple=True) for key in keys)
-
-
-class Prefixes:
-    """A tree like params, or a prefix of it. None is a value like any other."""
-
-    def __init__(self, tree: object, is_leaf: Callable[[object], bool]) -> None:
-        self.given = jax.tree.leaves_with_path(tree, lambda x: x is None or is_leaf(x))
-        self._by_name = {name_of(path): value for path, value in self.given}
-
-    def above(self, path: KeyPath) -> Name | None:
-        name = name_of(path)
-        prefixes = (name[:n] for n in range(len(name) + 1))
-        return next((prefix for prefix in prefixes if prefix in self._by_name), None)
-
-    def covers(self, path: KeyPath) -> bool:
-        return self.above(path) is not None
-
-    def at(self, path: KeyPath) -> Any:
-        """The value at or above `path`, or None if there is none."""
-        prefix = self.above(path)
-        return None if prefix is None else self._by_name[prefix]
-
-    def unused(self, paths: Iterable[KeyPath]) -> list[KeyPath]:
-        """Where it holds a value, other than None, for none of `paths`."""
-        used = set(map(self.above, paths))
-        return [at for at, x in self.given if x is not None and name_of(at) not in used]
 
 
 def _names(tree: object) -> list[Name]:

@@ -11,7 +11,7 @@ import optax
 from jax import lax
 from jax.tree_util import KeyPath, keystr
 
-from jaxopt_pd import _arrays, _checks, _kernels, _xla
+from jaxopt_pd import _arrays, _checks, _kernels, _trees, _xla
 from jaxopt_pd._optim import layout, matching, vocabularies
 from jaxopt_pd._types import Integers, TreeDef
 
@@ -108,7 +108,7 @@ def reset_rows(
 
 
 def _for_each_leaf(values: object, paths: list[KeyPath]) -> list[object]:
-    given = matching.Prefixes(values, _is_wrapped)
+    given = _trees.Prefixes(values, _is_wrapped)
     if given.unused(paths) or not all(map(given.covers, paths)):
         raise ValueError(
             f"values must be a tree like params, {list(map(keystr, paths))}, or a"
@@ -186,7 +186,7 @@ def _fresh_state(
     if not any(follows):
         return [None] * len(follows)
     given = [blocks.get(i, leaf) for i, leaf in enumerate(leaves)]
-    fresh = _some_of_init(init, tuple(follows), tree.unflatten(given))
+    fresh = _some_of_init(init, tuple(follows), tree.unflatten(given), state)
     for (path, old), new in zip(named, fresh, strict=True):
         if new is not None and new.shape[1:] != jnp.shape(old)[1:]:
             raise layout.not_by_row(path, old, _START_AGAIN)
@@ -195,10 +195,14 @@ def _fresh_state(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _some_of_init(
-    init: optax.TransformInitFn, wanted: Sequence[bool], params: optax.Params
+    init: optax.TransformInitFn,
+    wanted: Sequence[bool],
+    params: optax.Params,
+    state: optax.OptState,
 ) -> list[jax.Array | None]:
     """Under `jit`, so that the state of other tables is never made."""
-    pairs = zip(jax.tree.leaves(init(params)), wanted, strict=True)
+    fresh = layout.started_late(init(params), state)
+    pairs = zip(jax.tree.leaves(fresh), wanted, strict=True)
     return [leaf if flag else None for leaf, flag in pairs]
 
 
@@ -259,7 +263,7 @@ def grow_state(
         return jax.device_put(result, new.sharding) if is_placed else result
 
     own = matching.checked(state, fresh, may_be_shorter=True)
-    own = jax.tree.map_with_path(grown, own, fresh)
+    own = jax.tree.map_with_path(grown, own, layout.started_late(fresh, own))
     if vocabulary is None:
         return matching.recast(own, state)
     params, own, vocabulary = _grow_vocabularies(tx.init, params, own, vocabulary)
@@ -290,7 +294,7 @@ def _grow_vocabularies(
         if chosen := [i for i in chosen if not _is_wrapped(leaves[i])]:
             # A stored vocabulary may have an id in its last row, which stays there.
             ends = jnp.array([len(vocab.ids), shapes[0][0]], jnp.int32) - 1
-            trade = functools.partial(_trade, jnp.where(vocab.idle[-1] < 0, ends, -1))
+            trade = functools.partial(_trade, jnp.where(vocab.is_held[-1], -1, ends))
             count, probed = layout.probe(init, tree, leaves, chosen, state)
             old, state_tree = jax.tree.flatten(state)
             state = state_tree.unflatten(

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath
 
-from jaxopt_pd import _arrays, _checks, _random
-from jaxopt_pd._optim import matching
+from jaxopt_pd import _arrays, _checks, _random, _trees
 from jaxopt_pd._optim.block import Leaf, check_gradient
 from jaxopt_pd._rows import half, sparse_rows, stages
 from jaxopt_pd._rows.guard import is_guarded
@@ -71,7 +70,7 @@ def round_stochastically(key: chex.PRNGKey) -> optax.GradientTransformationExtra
                 return update
             stages.check_after_a_rule(update, _NAME)
             check_gradient(path, update, w)
-            name = ".".join(matching.name_of(path))
+            name = ".".join(_trees.name_of(path))
             seed = _random.for_leaf(of_step, _random.Stream.ROUNDING, name)[0] | 1
             if half.is_half(w) and is_rows:
                 parts = sparse_rows.parts_of(update)

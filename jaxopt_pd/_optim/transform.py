@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_pd import _arrays
-from jaxopt_pd._optim import dataflow, layout, matching, refusals
+from jaxopt_pd import _arrays, _trees
+from jaxopt_pd._optim import dataflow, layout, refusals
 from jaxopt_pd._optim.block import BlockInfo, Infos, Leaf, leaves_of
 from jaxopt_pd._optim.dataflow import Labels
 from jaxopt_pd._optim.probe import Inputs, Probe
@@ -167,7 +167,7 @@ def _update_of_blocks(
 
 def _count_in(state: optax.OptState) -> jax.Array | None:
     named = jax.tree.leaves_with_path(state)
-    counts = (x for path, x in named if matching.name_of(path)[-1:] == ("count",))
+    counts = (x for path, x in named if _trees.name_of(path)[-1:] == ("count",))
     return next((x for x in counts if not jnp.ndim(x)), None)
 
 
@@ -191,6 +191,8 @@ def _to_update(
         seed += 2 * half.checksum(step)
     update = leaf.to_update(_arrays.widen(step), seed)
     later = [stage for stage in stages.AFTER_A_RULE if stage in found]
+    if later or descends:
+        return stages.marked(update, (*later, stages.STEP)[0])
     return (
-        stages.marked(update, (*later, stages.STEP)[0]) if later or descends else update
+        stages.marked(update, stage_before) if stage_before == stages.FROZEN else update
     )

@@ -7,7 +7,7 @@ import jax
 from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
-from jaxopt_pd._optim import matching
+from jaxopt_pd import _trees
 from jaxopt_pd._types import TreeDef
 
 
@@ -17,7 +17,7 @@ class Vocabulary(Protocol):
     def ids(self) -> jax.Array: ...
 
     @property
-    def idle(self) -> jax.Array: ...
+    def is_held(self) -> jax.Array: ...
 
     def grow(self, num_rows: int) -> Self: ...
 
@@ -41,9 +41,9 @@ def uses(
 ) -> tuple[list[Use], TreeDef]:
     """Each vocabulary in `given`, a tree like params, with the tables under it."""
     named, tree = jax.tree.flatten_with_path(given, is_leaf=_is_vocabulary)
-    found, prefixes = [], matching.Prefixes(given, _is_vocabulary)
+    found, prefixes = [], _trees.Prefixes(given, _is_vocabulary)
     for path, vocabulary in named:
-        under = [x for x in tables if prefixes.above(x) == matching.name_of(path)]
+        under = [x for x in tables if prefixes.above(x) == _trees.name_of(path)]
         if not under or not _is_vocabulary(vocabulary):
             raise ValueError(
                 "vocabulary must be a Vocabulary, or a tree like params with one for"

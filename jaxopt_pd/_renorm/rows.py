@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks
+from jaxopt_pd import _arrays, _checks, _trees
 from jaxopt_pd._optim.block import Infos, leaves_of
 from jaxopt_pd._optim.row_step import RowStep
 from jaxopt_pd._renorm.function import check_settings, renorm
@@ -78,7 +78,7 @@ def renorm_rows(
         **unused: object,
     ) -> tuple[optax.Updates, optax.OptState]:
         _checks.params(params, "renorm_rows")
-        flags = _checks.choice("mask", by_rank if mask is None else mask, params)
+        flags = _trees.choice("mask", by_rank if mask is None else mask, params)
         chosen = jax.tree.structure(params).unflatten(flags)
         tx = optax.masked(inner, lambda _: chosen)
         updates, _ = tx.update(updates, optax.MaskedState(state), params, blocks=blocks)

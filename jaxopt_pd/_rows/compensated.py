@@ -12,3 +12,8 @@ def add(
     low = low + ((high - (total - taken)) + (term - taken))
     high = total + low
     return high, low - (high - total)
+
+
+def since(now: jax.Array, then: jax.Array) -> jax.Array:
+    """The difference of two sums, whose words lie along their last axes."""
+    return (now[..., 0] - then[..., 0]) + (now[..., 1] - then[..., 1])

@@ -15,9 +15,10 @@ from jax.extend import core
 
 Leaf = TypeVar("Leaf")
 GRADIENT, STEP = "jaxopt_pd.grad", "jaxopt_pd's rule"
+FROZEN = "freeze_rows"  # a dense gradient, in which zeros stand for frozen rows
 # These act on the step that a rule has made, so each marks a leaf with its name.
 AFTER_A_RULE = "average_weights", "renorm_rows", "round_stochastically"
-_STAGES = GRADIENT, STEP, *AFTER_A_RULE
+_STAGES = GRADIENT, FROZEN, STEP, *AFTER_A_RULE
 _MARKED: weakref.WeakValueDictionary[tuple[int, str], object] = (
     weakref.WeakValueDictionary()
 )
@@ -55,5 +56,5 @@ def check_before_a_rule(leaf: object) -> None:
 
 
 def check_after_a_rule(leaf: object, name: str) -> None:
-    if stage_of(leaf) == GRADIENT:
+    if stage_of(leaf) in (GRADIENT, FROZEN):
         raise comes_too_early(name)

@@ -11,7 +11,7 @@ import optax
 from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
+from jaxopt_pd import _arrays, _checks, _kernels, _random, _trees, _xla
 from jaxopt_pd._optim import resetting
 from jaxopt_pd._rows.guard import Advising
 from jaxopt_pd.privacy import _keys, _noise
@@ -233,9 +233,9 @@ def defer(
 
     Args:
         params: The model's params.
-        tables: A tree of booleans, or a function of the params that gives one. The
-            model must read these leaves by lookups only, which may follow a function of
-            each row. They are at least float32.
+        tables: A tree of booleans, whole or partial, or a function of the params that
+            gives one. The model must read these leaves by lookups only, which may
+            follow a function of each row. They are at least float32.
         key: By default a fresh secret, which all hosts share. Or the optimizer's key.
             Each step mixes that into the tables', so they are as secret as it is.
 
@@ -251,7 +251,7 @@ def defer(
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_deferred)
     if any(is_deferred(leaf) for _, leaf in named):
         raise ValueError("params are already deferred. Go on training with them.")
-    flags = _checks.choice("tables", tables, params)
+    flags = _trees.choice("tables", tables, params, may_be_partial=True)
     key_data = _keys.for_a_run(key)
 
     def convert(

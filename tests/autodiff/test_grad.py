@@ -196,6 +196,26 @@ def test_bad_calls():
         jpd.grad(lambda t, i: t[i].sum())(TABLE, np.array([2**32 + 1]))
 
 
+def test_tables_may_name_only_the_tables():
+    params = {"params": {"item": {"embedding": TABLE}, "user": TABLE}, "more": [TABLE]}
+    loss = lambda p: sum(x[np.arange(2)].sum() for x in jax.tree.leaves(p))
+
+    def chosen(tables):
+        grads = jax.eval_shape(jpd.grad(loss, tables=tables), params)
+        return list(map(is_rows, jax.tree.leaves(grads, is_rows)))
+
+    assert chosen({"params": {"item": True}}) == [False, True, False]
+    assert chosen({"more": {0: True}, "params": {"user": False}}) == [
+        True,
+        False,
+        False,
+    ]
+    with pytest.raises(ValueError, match=r"'params.itme', which is not among"):
+        chosen({"params": {"itme": True}})
+    with pytest.raises(ValueError, match="must name some leaf as True"):
+        chosen({"params": {"item": False}})
+
+
 @pytest.mark.parametrize(
     ("name", "linear"),
     [

@@ -220,6 +220,10 @@ REGISTRY = [
     Entry("rowwise_adagrad_v2", jpd.rowwise_adagrad_v2),
     Entry("sparse_adam", jpd.sparse_adam),
     Entry("rowwise_adam", jpd.rowwise_adam),
+    # A dense gradient touches every row, as in optax.
+    Entry(
+        "adamw", functools.partial(jpd.adamw, weight_decay=0.5), laws=EVERY - {"dense"}
+    ),
     Entry("ftrl", functools.partial(jpd.ftrl, l1=0.1, beta=1.0, warm_start=True)),
     Entry("bounded_chain", _bounded_chain),
     Entry("sparse_adamw", _adamw),

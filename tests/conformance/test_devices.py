@@ -122,7 +122,7 @@ def test_a_table_split_by_rows(entry, axis_type):
     assert_close(finished, finish(entry, tx, *expected))
 
 
-@law_among(*(name for name in AUTO if name not in EXPLICIT))
+@law_among("adamw", *(name for name in AUTO if name not in EXPLICIT))
 def test_the_others_keep_their_split_in_explicit_types(entry):
     tx, params = entry.make(), entry.params()
 
@@ -161,7 +161,7 @@ def test_it_lowers_for_gpu_and_tpu(entry):
     ]
 
 
-@law_among("row_rule", "average_weights", "ctr_optimizer")
+@law_among("row_rule", "adamw", "average_weights", "ctr_optimizer")
 def test_a_split_table_that_is_smaller_than_the_batch(entry):
     tx, small, (ids, y) = entry.make(), entry.params(USED), batch(0)
     expected = entry.train(tx, [(ids // 50, y)], small)

@@ -79,6 +79,7 @@ def test_splitting_an_entry_does_not_matter(entry):
 @law_of_each("untouched")
 @pytest.mark.parametrize("dense", [False, True])
 def test_untouched_rows_stay_bit_identical(entry, dense):
+    dense &= "dense" in entry.laws
     params, state = entry.baseline()
     before = (
         params._replace(weight=params.weight.at[1].set(-0.0).at[2].set(99.0)),
@@ -254,7 +255,7 @@ def test_temporary_memory_does_not_grow_with_the_table(entry):
     check_memory(entry, entry.make())
 
 
-@law_among("ftrl", "sparse_adamw", "average_weights", "ctr_optimizer")
+@law_among("ftrl", "adamw", "sparse_adamw", "average_weights", "ctr_optimizer")
 def test_nor_does_memory_inside_apply_if_finite(entry):
     check_memory(entry, optax.apply_if_finite(entry.make(), 3))
 

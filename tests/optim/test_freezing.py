@@ -92,7 +92,7 @@ def test_bad_input():
         jpd.freeze_rows({"table": True})
     with pytest.raises(ValueError, match=r"each row of grads\['table'\].*got 9"):
         jpd.freeze_rows({"table": MASK[:9]}).update(grads, ())
-    with pytest.raises(ValueError, match="a mask for tabel, which is not among"):
+    with pytest.raises(ValueError, match="an entry for 'tabel', which is not among"):
         jpd.freeze_rows({"tabel": MASK}).update(grads, ())
     with pytest.raises(ValueError, match="Chain it before sparse"):
         jpd.sparse(jpd.freeze_rows(MASK)).init(PARAMS)

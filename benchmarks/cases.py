@@ -121,6 +121,21 @@ def dlrm() -> Iterator[Case]:
     yield Case("The tables of the DLRM", ours | _rowwise("dlrm_tables", **sizes), 3)
 
 
+def adamw() -> Iterator[Case]:
+    for title, sizes in {
+        "Zipf ids": {},
+        "uniform ids": {"distribution": "uniform"},
+        "width 64": {"width": 64},
+    }.items():
+        rules = "sparse_adam", "adamw", "adam"
+        yield Case(title, {rule: _table(rule, **sizes) for rule in rules})
+    sizes = {"tables": 8, "rows": 200_000, "width": 64, "batch": 1024, "length": 20}
+    yield Case(
+        "bags of 20", {x: _model("bags", x, **sizes) for x in ("sparse_adam", "adamw")}
+    )
+    yield Case("Click model", {x: _click(x, MILLION) for x in ("sparse_adam", "adamw")})
+
+
 def chains() -> Iterator[Case]:
     rules = "rowwise_adagrad_v2", "chain of three", "chain of three in one sparse"
     yield Case("Clip, rule and renorm", {rule: _table(rule) for rule in rules})
@@ -306,6 +321,7 @@ SUITES = {
     "peers": peers,
     "bags": bags,
     "dlrm": dlrm,
+    "adamw": adamw,
     "chains": chains,
     "loop": loop,
     "click": click,

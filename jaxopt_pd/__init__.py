@@ -32,6 +32,8 @@ from jaxopt_pd._rules.custom import row_rule
 from jaxopt_pd._rules.ftrl import ftrl
 from jaxopt_pd._rules.initial import uniform_rows
 from jaxopt_pd._rules.sgd import sparse_sgd
+from jaxopt_pd._training.keyed import Keyed
+from jaxopt_pd._training.state import TrainState
 from jaxopt_pd.privacy._dpsgd import dpsgd, privatize
 from jaxopt_pd.privacy._lazy import lazy_dpsgd
 from jaxopt_pd.privacy._per_example import per_example_grad
@@ -40,7 +42,9 @@ from jaxopt_pd.privacy._per_user import per_user_grad
 __all__ = [
     "FeatureTable",
     "Impressions",
+    "Keyed",
     "SparseRows",
+    "TrainState",
     "Vocabulary",
     "adam",
     "adamw",

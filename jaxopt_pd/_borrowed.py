@@ -16,6 +16,7 @@ REMAT = "remat2"
 RELABELS = ("copy", "pvary", "reshard", "sharding_constraint")
 PLACEMENTS = (*RELABELS, "device_put")
 DRAWS = ("random_bits", "threefry2x32")
+_WRITES = ("while", "scan", "scatter", "scatter-add", "update_rows")
 CUSTOM_JVP = "custom_jvp_call"
 # An operation that is missing here makes a gradient dense, and never wrong.
 ELEMENTWISE = frozenset(
@@ -62,13 +63,26 @@ def varying_axes(*types: jax.core.AbstractValue) -> frozenset[Hashable]:
     return frozenset().union(*(t.manual_axis_type.varying for t in arrays))
 
 
-def may_be_computed(x: Any) -> bool:
-    """Whether `x` is anything but an argument of the function that is being staged.
+def _is_written_out(eqn: Any, position: int) -> bool:
+    """Whether XLA holds all of this result in memory, whatever reads it."""
+    if eqn.primitive.name != "jit":
+        return eqn.primitive.name in _WRITES
+    body = eqn.params["jaxpr"].jaxpr
+    result = body.outvars[position]
+    makers = (x for x in body.eqns if any(var is result for var in x.outvars))
+    return any(_is_written_out(x, x.outvars.index(result)) for x in makers)
 
-    That of an inner `jit` or `checkpoint` does not count, since XLA inlines those.
+
+def may_be_computed(x: Any) -> bool:
+    """Whether XLA may compute only the rows of `x` that are read.
+
+    It does not for an argument of the function that is being staged, or for a table
+    into which rows have been written. It inlines an inner `jit` or `checkpoint`.
     """
-    if type(x).__name__ != "DynamicJaxprTracer" or x.parent is not None:
+    if type(x).__name__ != "DynamicJaxprTracer":
         return True
+    if x.parent is not None:
+        return not _is_written_out(x.parent, x.parent.outvars.index(x.val))
     trace = x._trace
     is_call = trace.frame.debug_info.traced_for.startswith(("jit", "checkpoint"))
     return is_call and type(trace.parent_trace).__name__ not in (

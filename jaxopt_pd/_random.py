@@ -34,6 +34,7 @@ class Stream(enum.IntEnum):
     SHARDS = 8
     ROUNDING = 9
     SELECTION = 10
+    NEW_ROWS = 11
 
 
 def check_key(key: chex.PRNGKey) -> jax.Array:
@@ -147,6 +148,11 @@ def for_leaf(key: jax.Array, stream: Stream, name: str) -> jax.Array:
     return derive(key, stream, jnp.uint32(zlib.crc32(name.encode())))
 
 
+def for_ids(key: jax.Array, packed: jax.Array) -> jax.Array:
+    """A key for each packed id, with its two words along the first axis."""
+    return jnp.stack(threefry(key, packed[..., 0], packed[..., 1]))
+
+
 def scrambled(x: jax.Array) -> jax.Array:
     """The finalizer of MurmurHash3, on uint32. Stored vocabularies rest on it."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
@@ -167,7 +173,7 @@ def fraction(seed: jax.Array, like: jax.Array, ids: jax.Array | None) -> jax.Arr
 
 
 @jax.jit
-def uniform(key: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+def uniform(key: jax.Array, row: ArrayLike, column: jax.Array) -> jax.Array:
     """Strictly between -1 and 1."""
     word, _ = threefry(key, row, column)
     return ((word >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-22 - 1

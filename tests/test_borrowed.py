@@ -76,4 +76,9 @@ def test_an_input_is_told_from_what_is_computed():
         assert not _borrowed.may_be_computed(x)
         assert jax.jit(_borrowed.may_be_computed).trace(x).jaxpr.jaxpr.outvars[0].val
 
+        looped = jax.lax.fori_loop(0, x.sum().astype(int), lambda i, x: x + 1, x)
+        written = jax.jit(lambda x: (2 * x, x.at[jnp.arange(1)].set(1)))(x)
+        assert not _borrowed.may_be_computed(looped)
+        assert list(map(_borrowed.may_be_computed, written)) == [True, False]
+
     jax.eval_shape(check, X)

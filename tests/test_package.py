@@ -27,6 +27,7 @@ LAYERS = {
     "_renorm": {"_rows", "_optim"},
     "_ctr": {"_rows", "_optim", "_rules"},
     "privacy": {"_rows", "_ids", "_autodiff", "_optim"},
+    "_training": {"_ctr", "privacy"},
     "paddle": {"_ctr", "_renorm", "privacy"},
 }
 PARTS = sorted(

@@ -9,7 +9,7 @@ import optax
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks
+from jaxopt_pd import _arrays, _checks, _xla
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.optimizer import CtrState
 from jaxopt_pd._ctr.stats import ctr_states, is_ledger, with_ledgers
@@ -17,6 +17,7 @@ from jaxopt_pd._ctr.table import FeatureTable, is_table
 from jaxopt_pd._optim import freezing, layout, matching, vocabularies
 
 _Vocabularies = TypeVar("_Vocabularies")
+Settings = tuple[ArrayLike, ArrayLike, ArrayLike]
 
 
 class _Verdict(NamedTuple):
@@ -85,11 +86,7 @@ def shrink(
     Returns:
         The new `(params, state)`, or with a vocabulary `(params, state, vocabulary)`.
     """
-    _checks.number("decay", decay, at_least=0, at_most=1)
-    _checks.number("delete_threshold", delete_threshold, finite=False)
-    _checks.number("max_unseen", max_unseen, at_least=1, finite=False)
-    ctr_states(state)
-    settings = decay, delete_threshold, max_unseen
+    settings = checked_settings(state, decay, delete_threshold, max_unseen)
     own = matching.checked(state, jax.eval_shape(tx.init, params))
     named = jax.tree.leaves_with_path(params, is_leaf=is_table)
     tables = {path: len(table.weight) for path, table in named if is_table(table)}
@@ -104,13 +101,23 @@ def shrink(
         is_free |= dict.fromkeys(use.tables, ~use.vocabulary.is_held)
     paths = [path for path, _ in named]
     free = [is_free.get(path) for path in paths]
-    params, own, verdicts = _shrink(tx.init, params, own, free, settings)
+    params, own, verdicts = shrink_tables(tx.init, params, own, free, settings)
     state = matching.recast(own, state)
     if vocabulary is None:
         return params, state
     by_table = dict(zip(paths, verdicts, strict=True))
     freed = [_freed(use, [by_table[path] for path in use.tables]) for use in uses]
     return params, state, tree.unflatten(freed)
+
+
+def checked_settings(
+    state: optax.OptState, decay: ArrayLike, threshold: ArrayLike, max_unseen: ArrayLike
+) -> Settings:
+    _checks.number("decay", decay, at_least=0, at_most=1)
+    _checks.number("delete_threshold", threshold, finite=False)
+    _checks.number("max_unseen", max_unseen, at_least=1, finite=False)
+    ctr_states(state)
+    return decay, threshold, max_unseen
 
 
 def _freed(use: vocabularies.Use, verdicts: list[_Verdict | None]) -> object:
@@ -135,6 +142,11 @@ def _steps(ctr: CtrState) -> jax.Array:
     return functools.reduce(jnp.maximum, found, jnp.int32(0))
 
 
+def _is_not_finite(x: jax.Array) -> jax.Array:
+    """For each row, from its sum, which needs no flag for each number."""
+    return ~jnp.isfinite(jnp.sum(x, range(1, jnp.ndim(x)), jnp.float32))
+
+
 def _is_frozen(first_state: optax.OptState, table: KeyPath) -> ArrayLike:
     paths = ((*table, GetAttrKey(part)) for part in FeatureTable._fields)
     masks = (x for path in paths for x in freezing.frozen_rows(first_state, path))
@@ -142,23 +154,27 @@ def _is_frozen(first_state: optax.OptState, table: KeyPath) -> ArrayLike:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _shrink(
+def shrink_tables(
     init: optax.TransformInitFn,
     params: optax.Params,
     state: optax.OptState,
     is_free: list[jax.Array | None],
-    settings: tuple[ArrayLike, ArrayLike, ArrayLike],
+    settings: Settings,
 ) -> tuple[optax.Params, optax.OptState, list[_Verdict | None]]:
+    """The lists have an entry for each leaf of the params, with a table as one leaf."""
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_table)
     leaves, state_tree = jax.tree.flatten(state)
     followed = layout.tables_of_state(init, tree, [table for _, table in named], state)
+    # Were this computed from the weights, XLA would copy them.
+    zeros = jax.tree.map(
+        lambda x: jnp.zeros_like(x) + _xla.unknown(jnp.zeros((), jnp.result_type(x))),
+        params,
+    )
+    first = init(zeros)
     broken = {
-        path: [~jnp.isfinite(x) for x in jax.tree.leaves(table)]
-        for path, table in named
+        path: list(map(_is_not_finite, jax.tree.leaves(table))) for path, table in named
     }
-    for leaf, fresh, i in zip(
-        leaves, jax.tree.leaves(init(params)), followed, strict=True
-    ):
+    for leaf, fresh, i in zip(leaves, jax.tree.leaves(first), followed, strict=True):
         # XLA would take minutes to find that a table of integers is all finite.
         if i is not None and jnp.issubdtype(leaf.dtype, jnp.inexact):
             # A running minimum, say, starts at infinity.
@@ -166,7 +182,6 @@ def _shrink(
 
     ledgers, evicted, verdicts, by_path = {}, {}, {}, dict(named)
     free = dict(zip(by_path, is_free, strict=True))
-    first = init(params)
     for ctr in ctr_states(state):
         for path, ledger in jax.tree.leaves_with_path(ctr.ledgers, is_leaf=is_ledger):
             each = map(_arrays.any_in_row, broken[path])
@@ -191,7 +206,7 @@ def _shrink(
         for (_, table), rows in zip(named, gone, strict=True)
     ]
     params = tree.unflatten(tables)
-    first = layout.started_late(init(params), state)
+    first = layout.started_late(first, state)
     state = state_tree.unflatten(
         old
         if i is None or (rows := gone[i]) is None

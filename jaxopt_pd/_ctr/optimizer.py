@@ -1,6 +1,6 @@
 """The optimizer of the show/click table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import chex
@@ -10,7 +10,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks, _kernels, _random, _xla
+from jaxopt_pd import _arrays, _checks, _kernels, _random, _trees, _xla
 from jaxopt_pd._ctr import counts
 from jaxopt_pd._ctr.table import FeatureTable, Impressions, is_table
 from jaxopt_pd._optim import dataflow, layout, matching
@@ -65,7 +65,8 @@ def ctr_optimizer(
     is not, and the places run out, its `values` are NaN.
 
     Args:
-        key: With a row's id and how often it was evicted, it decides the row's vector.
+        key: With a row's number and how often it was evicted, it decides the row's
+            vector. In a `TrainState`, the row's raw id stands for its number.
         weight: The row optimizer of the weights. By default
             `rowwise_adagrad(0.05, bounds=(-10, 10))`.
         embedding: The row optimizer of the vectors, with the same default.
@@ -149,6 +150,7 @@ def table_optimizer(
         params: optax.Params | None = None,
         *,
         impressions: object = None,
+        packed_ids: Mapping[_trees.Name, jax.Array] | None = None,
         **extra: object,
     ) -> tuple[optax.Updates, CtrState]:
         _checks.params(params, "The show/click table")
@@ -178,7 +180,7 @@ def table_optimizer(
         vector_steps, vector_state = rules.embedding.update(
             grads.embedding, state.embedding, parts.embedding, **extra
         )
-        vectors = tree.flatten_up_to(vector_steps)
+        vectors, created = tree.flatten_up_to(vector_steps), {}
         for i, path in enumerate(paths):
             kept = earned[i].embedding  # Its ids come from reading the ledger.
             token, least = False, threshold
@@ -189,15 +191,19 @@ def table_optimizer(
                 ledgers[i], batches[i], _pair(coefficients), least, token
             )
             key = _random.for_leaf(state.key, _random.Stream.VECTORS, keystr(path))
-            step = _with_new(vectors[i], admitted, tables[i].embedding, key, new_vector)
+            names = (packed_ids or {}).get((*_trees.name_of(path), "embedding"))
+            step = _with_new(
+                vectors[i], admitted, tables[i].embedding, names, key, new_vector
+            )
             vectors[i] = stages.marked(step, stages.STEP)
+            created[_trees.name_of(path)] = admitted.ids
         steps = map(FeatureTable, tree.flatten_up_to(weight_steps), vectors)
         return tree.unflatten(steps), CtrState(
             key=state.key,
             coefficients=_pair(coefficients),
             ledgers=matching.recast(tree.unflatten(ledgers), state.ledgers),
             weight=weight_state,
-            embedding=vector_state,
+            embedding=layout.started_now(vector_state, created),
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -317,11 +323,15 @@ def _with_new(
     step: jax.Array | SparseRows,
     admitted: counts.Admitted,
     table: jax.Array,
+    packed: jax.Array | None,
     key: jax.Array,
     new_vector: Callable[[jax.Array], jax.Array],
 ) -> jax.Array | SparseRows:
-    """The step, and the first vector of each admitted row."""
-    num_rows, dim = table.shape
+    """The step, and the first vector of each admitted row.
+
+    That is drawn by the row's `packed` id if a `TrainState` gives those.
+    """
+    (num_rows, dim), names = table.shape, jax.tree.leaves(packed)
     applied = (
         sparse_rows.shortcuts_of(step).applied if isinstance(step, SparseRows) else None
     )
@@ -330,9 +340,13 @@ def _with_new(
         ids: jax.Array, _: None, rows: list[jax.Array], evictions: list[jax.Array]
     ) -> tuple[list[_kernels.Write], jax.Array]:
         columns = evictions[0][:, None] * dim + _arrays.positions(dim)[None]
-        first = new_vector(_random.uniform(key, ids[:, None], columns))
-        first = _arrays.widen(first.astype(table.dtype))
-        return [merged.write_of(first, x, ids, 0) for x in rows], first
+        if names:
+            draws = _random.uniform(_random.for_ids(key, rows[0][:, None]), 0, columns)
+        else:
+            draws = _random.uniform(key, ids[:, None], columns)
+        first = _arrays.widen(new_vector(draws).astype(table.dtype))
+        writes = [merged.write_of(first, x, ids, 0) for x in rows[len(names) :]]
+        return [None] * len(names) + writes, first
 
     def on_admitted(*tables: jax.Array) -> _kernels.Updated:
         repeats = _kernels.Repeats.of_distinct(admitted.ids)
@@ -340,7 +354,7 @@ def _with_new(
             draw,
             admitted.ids,
             None,
-            tables,
+            [*names, *tables],
             [admitted.evictions],
             num_rows=num_rows,
             repeats=repeats,
@@ -348,7 +362,7 @@ def _with_new(
 
     # Were these one call, a use of the values would keep the table's write alive.
     ids, _, values = on_admitted()
-    applied = applied and applied._replace(new=on_admitted(applied.new).tables[0])
+    applied = applied and applied._replace(new=on_admitted(applied.new).tables[-1])
     if not isinstance(step, SparseRows):
         return entries.add_to(step, [Merged(ids, values)])
     length = len(step.values)

@@ -19,8 +19,8 @@ from jaxopt_pd._types import Integers
 # Ids that need more than a glance go so many at a time, each compared with all others.
 _CHUNK = 128
 _LARGEST = 2**31 - 1
-# So many calls of `assign` may await their steps even across several calls of `shrink`.
-_PREFETCHED = 16
+# Batches may be assigned so far ahead of their steps, even across evictions.
+PREFETCHED = 16
 _Carry = TypeVar("_Carry")
 
 
@@ -55,7 +55,7 @@ class Vocabulary(NamedTuple):
     min_count: jax.Array
     calls: jax.Array  # of assign, modulo 2**32
     last_seen: jax.Array  # for each row, the value of `calls` then; see _after_shrink
-    free_rows: jax.Array  # in rising order, from position `size` on
+    free_rows: jax.Array  # from position `size` on; see _free_rows
     buckets: jax.Array
 
     @classmethod
@@ -109,7 +109,7 @@ class Vocabulary(NamedTuple):
             [0, 0, 0]
         """
         shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-        return _sample(_checked(self).free_rows, self.size, key, shape)
+        return _sample(checked(self).free_rows, self.size, key, shape)
 
     def assign(
         self,
@@ -137,7 +137,7 @@ class Vocabulary(NamedTuple):
             `(rows, vocabulary)`. The row is -1 for padding, an id not yet admitted, and
             one that finds no room.
         """
-        vocab, packed = _checked(self), packing.checked(packed)
+        vocab, packed = checked(self), packing.checked(packed)
         axes = devices.batch_axes(vocab, packed, axis_name, local_axes)
         if not _is_for_the_host(vocab, packed):
             return _assign(vocab, packed, axes)
@@ -146,7 +146,7 @@ class Vocabulary(NamedTuple):
 
     def find(self, packed: ArrayLike) -> jax.Array:
         """The rows of some ids, or -1. It changes nothing, as serving needs."""
-        vocab, packed = _checked(self), packing.checked(packed)
+        vocab, packed = checked(self), packing.checked(packed)
         if not _is_for_the_host(vocab, packed):
             return _find(vocab.buckets, packed)
         return _unpadded(_find(vocab.buckets, _padded(packed)), packed)
@@ -160,7 +160,7 @@ class Vocabulary(NamedTuple):
             rows: Indices, of which those outside the table are padding, or one boolean
                 for each row.
         """
-        return _remove(self, _whole(_checks.rows(rows, len(_checked(self).ids))))
+        return _remove(self, _whole(_checks.rows(rows, len(checked(self).ids))))
 
     def grow(self, num_rows: int) -> "Vocabulary":
         """A vocabulary of `num_rows` rows, in which each id keeps its row.
@@ -168,12 +168,20 @@ class Vocabulary(NamedTuple):
         The old last row is then free for an id. `grow_state(..., vocabulary=)` calls
         this, and also moves what that row has learned to the new last row.
         """
-        if _checks.num_rows(num_rows) < len(_checked(self).ids):
-            raise ValueError(
-                f"num_rows must be at least the present {len(self.ids)}, got"
-                f" {num_rows}. To make room in a vocabulary of this size, remove rows."
-            )
+        check_growth(self, num_rows)
         return _grow(self, int(num_rows))
+
+    def _remove_in_use(
+        self, is_gone: jax.Array, is_in_use: jax.Array, wait: jax.Array
+    ) -> "Vocabulary":
+        """`remove`, after which rows still in use go to no id for `wait` calls.
+
+        Their `last_seen` lies so far ahead, which is at most `PREFETCHED`.
+        """
+        waits = (is_gone & is_in_use & self.is_held) | _waits(self, self.last_seen)
+        until = self.calls + wait.astype(jnp.uint32)
+        vocab = self._replace(last_seen=jnp.where(waits, until, self.last_seen))
+        return _remove(vocab, is_gone)
 
     def _after_shrink(
         self, is_evicted: jax.Array, is_shown: jax.Array, steps: ArrayLike
@@ -187,9 +195,7 @@ class Vocabulary(NamedTuple):
             is_shown: For each row, whether a step has trained it since the last shrink.
             steps: How many steps the optimizer has taken.
         """
-        return _after_shrink(
-            _checked(self), *map(_whole, (is_evicted, is_shown)), steps
-        )
+        return _after_shrink(checked(self), *map(_whole, (is_evicted, is_shown)), steps)
 
 
 jax.export.register_namedtuple_serialization(
@@ -197,7 +203,7 @@ jax.export.register_namedtuple_serialization(
 )
 
 
-def _checked(vocab: Vocabulary) -> Vocabulary:
+def checked(vocab: Vocabulary) -> Vocabulary:
     """Restoring into a target of another size, or stacking replicas, gives no error."""
     num_rows = np.shape(vocab.ids)[0]
     shapes = [np.shape(x) for x in (vocab.ids, vocab.last_seen, vocab.buckets)]
@@ -208,6 +214,14 @@ def _checked(vocab: Vocabulary) -> Vocabulary:
             " take one replica: jax.tree.map(lambda x: x[0], vocab)."
         )
     return vocab
+
+
+def check_growth(vocab: Vocabulary, num_rows: int) -> None:
+    if _checks.num_rows(num_rows) < len(checked(vocab).ids):
+        raise ValueError(
+            f"num_rows must be at least the present {len(vocab.ids)}, got {num_rows}."
+            " To make room in a vocabulary of this size, evict ids."
+        )
 
 
 def _whole(rows: jax.Array) -> jax.Array:
@@ -309,7 +323,8 @@ def _sample(
 
     start = jnp.int32(1 << len(free_rows).bit_length() - 1), jnp.zeros_like(ranks)
     _, below = _arrays.while_loop(lambda search: search[0] > 0, halve, start)
-    return jnp.where(size > 0, ranks + below, -1)
+    listed = _kernels.gather(free_rows, ranks)
+    return jnp.where(size > 0, jnp.where(listed < 0, ~listed, ranks + below), -1)
 
 
 def _are_equal(packed: jax.Array) -> jax.Array:
@@ -332,9 +347,10 @@ def _admit(
 
     is_new = is_due & (first == position)
     rank = vocab.size + _kernels.running_count(is_new) - 1
-    # The free rows are in rising order, so the last row, if it is free, ends them.
-    new = _kernels.gather(vocab.free_rows, rank)
+    # The free rows end with those that must not be given out.
+    new = _free_row(vocab, rank)
     is_new &= (rank < len(vocab.ids)) & (new != len(vocab.ids) - 1)
+    is_new &= ~_waits(vocab, _kernels.gather(vocab.last_seen, new))
     new = jnp.where(is_new, new, -1)
     rows = jnp.maximum(rows, _kernels.gather(new, first))
 
@@ -391,11 +407,43 @@ def _assign(
     return _shaped_like(packed, rows), vocab
 
 
-def _free_rows(ids: jax.Array, size: jax.Array) -> jax.Array:
-    is_free = ~packing.is_real(ids)
-    places = jnp.where(is_free, size + _kernels.running_count(is_free) - 1, -1)
-    every = _arrays.positions(len(ids))
-    return _kernels.put(every, places, every)
+def _waits(vocab: Vocabulary, last_seen: jax.Array) -> jax.Array:
+    return last_seen - vocab.calls - 1 < PREFETCHED
+
+
+def _free_rows(vocab: Vocabulary) -> jax.Array:
+    """The held rows, and then the free ones in the order in which they are given out.
+
+    That order rises, which `sample` relies on, unless some rows wait. Then those go
+    last, and all entries are complemented to say so.
+    """
+    every = _arrays.positions(len(vocab.ids))
+    is_free, waits = ~vocab.is_held, _waits(vocab, vocab.last_seen)
+    is_late = is_free & (waits | (every == len(every) - 1))
+    free, late = map(_kernels.running_count, (is_free, is_late))
+    places = jnp.where(is_free, vocab.size + free - late - 1, every - free)
+    places = jnp.where(is_late, len(every) - late[-1] + late - 1, places)
+    return _kernels.put(every, places, jnp.where(waits.any(), ~every, every))
+
+
+def _free_row(vocab: Vocabulary, places: jax.Array) -> jax.Array:
+    rows = _kernels.gather(vocab.free_rows, places)
+    return jnp.maximum(rows, ~rows)
+
+
+def for_new_rows(
+    vocab: Vocabulary,
+    size_before: jax.Array,
+    step: Callable[[_Carry, jax.Array], _Carry],
+    carry: _Carry,
+) -> _Carry:
+    """Runs `step` on the rows that `assign` has just given out, padded with -1."""
+
+    def turn(start: jax.Array, carry: _Carry) -> _Carry:
+        places = size_before + start + _arrays.positions(_CHUNK)
+        return step(carry, jnp.where(places < vocab.size, _free_row(vocab, places), -1))
+
+    return _xla.in_steps(vocab.size - size_before, _CHUNK, turn, carry)
 
 
 @jax.jit
@@ -415,14 +463,12 @@ def _remove(vocab: Vocabulary, rows: jax.Array) -> Vocabulary:
 
     if sketch.is_needed(vocab.sketch):  # A stored or grown one may count held ids.
         vocab = vocab._replace(sketch=_for_chosen(is_gone, forget, vocab.sketch))
-    ids = _arrays.where_rows(~is_gone, vocab.ids, packing.PADDING)
-    size = vocab.size - is_gone.sum(dtype=jnp.int32)
-    return vocab._replace(
-        ids=ids,
-        size=size,
-        free_rows=_free_rows(ids, size),
+    vocab = vocab._replace(
+        ids=_arrays.where_rows(~is_gone, vocab.ids, packing.PADDING),
+        size=vocab.size - is_gone.sum(dtype=jnp.int32),
         buckets=_for_chosen(is_gone, delete, vocab.buckets),
     )
+    return vocab._replace(free_rows=_free_rows(vocab))
 
 
 @jax.jit
@@ -437,7 +483,7 @@ def _after_shrink(
     ahead = (vocab.calls - jnp.asarray(steps).astype(jnp.uint32)).astype(jnp.int32)
     ahead = jnp.where(
         ahead > 0,
-        jnp.minimum(ahead, jnp.maximum(since, _PREFETCHED)),  # A step may call twice.
+        jnp.minimum(ahead, jnp.maximum(since, PREFETCHED)),  # A step may call twice.
         jnp.where(is_awaited, idle + 1, 0).max(),
     )
     is_settled = ~is_awaited & (idle >= ahead)
@@ -452,13 +498,10 @@ def _grow(vocab: Vocabulary, num_rows: int) -> Vocabulary:
         return buckets.insert(table, _kernels.gather(vocab.ids, rows), rows)
 
     added = 0, num_rows - len(vocab.ids)
-    ids = jnp.pad(vocab.ids, (added, (0, 0)), constant_values=packing.PADDING)
-    return vocab._replace(
-        ids=ids,
+    grown = vocab._replace(
+        ids=jnp.pad(vocab.ids, (added, (0, 0)), constant_values=packing.PADDING),
         sketch=sketch.grow(vocab.sketch, num_rows),
         last_seen=jnp.pad(vocab.last_seen, added, "edge"),  # for _after_shrink
-        free_rows=_free_rows(ids, vocab.size),
-        buckets=_for_chosen(
-            packing.is_real(vocab.ids), insert, buckets.empty(num_rows)
-        ),
+        buckets=_for_chosen(vocab.is_held, insert, buckets.empty(num_rows)),
     )
+    return grown._replace(free_rows=_free_rows(grown))

@@ -35,6 +35,7 @@ from jaxopt_pd._kernels.tables import (
     put_distinct,
     put_many,
     read,
+    to_host,
 )
 
 __all__ = [
@@ -71,5 +72,6 @@ __all__ = [
     "stand_in_for",
     "sum_by",
     "sum_repeats",
+    "to_host",
     "update_rows",
 ]

@@ -7,13 +7,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _borrowed
+from jaxopt_pd import _arrays, _borrowed, _checks
 from jaxopt_pd._arrays import explicit_sharding, replicated
 from jaxopt_pd._kernels import sorting
 from jaxopt_pd._kernels.compiled import calls
 from jaxopt_pd._kernels.operation import Operation
+
+_HOST_PIECE = 2**16
 
 
 def gather(table: ArrayLike, ids: jax.Array, *, fill: float | None = None) -> jax.Array:
@@ -87,6 +90,7 @@ def _add_by_kernel(
     return calls.write(table, ids, rows, method="add", is_distinct=False)
 
 
+_gather_or_zeros = jax.jit(functools.partial(gather, fill=0))
 _read = Operation(gather, compiled=calls.read)
 _write_distinct = Operation(_scatter, _scatter_without_atomics, _write_by_kernel)
 _put = Operation[..., jax.Array](
@@ -103,6 +107,17 @@ def read(table: ArrayLike, ids: jax.Array) -> jax.Array:
         if _borrowed.may_be_computed(table)
         else _read(jnp.asarray(table), ids)
     )
+
+
+def to_host(table: jax.Array, ids: np.ndarray) -> np.ndarray:
+    """`gather` outside `jit`, with zeros for padding. Pieces share a few programs."""
+    size = min(_checks.round_length(len(ids)), _HOST_PIECE)
+    rows = np.empty((len(ids), *table.shape[1:]), table.dtype)
+    for start in range(0, len(ids), size):
+        piece = ids[start : start + size].astype(np.int32)
+        read = _gather_or_zeros(table, _checks.padded(piece, size, -1))
+        rows[start : start + size] = np.asarray(read)[: len(piece)]
+    return rows
 
 
 def put(table: ArrayLike, ids: jax.Array, rows: jax.Array) -> jax.Array:

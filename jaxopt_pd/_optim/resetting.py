@@ -1,7 +1,7 @@
 """Giving rows a fresh start: those that change hands, and those that are appended."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, Self, TypeVar, overload, runtime_checkable
 
 import jax
@@ -29,11 +29,11 @@ class Wrapped(Protocol):
     def _with_rows(self, rows: jax.Array, values: jax.Array) -> Self: ...
 
 
-def _is_wrapped(node: object) -> bool:
+def is_wrapped(node: object) -> bool:
     return isinstance(node, Wrapped)
 
 
-def _rows_of(leaf: Any) -> jax.Array:
+def rows_of(leaf: Any) -> jax.Array:
     return leaf._stored_rows() if isinstance(leaf, Wrapped) else jnp.asarray(leaf)
 
 
@@ -72,10 +72,10 @@ def reset_rows(
         >>> params["table"].tolist()
         [1.0, 0.0, 1.0]
     """
-    named, tree = jax.tree.flatten_with_path(params, is_leaf=_is_wrapped)
+    named = jax.tree.leaves_with_path(params, is_leaf=is_wrapped)
     leaves = [leaf for _, leaf in named]
     given = _for_each_leaf(values, [path for path, _ in named])
-    tables = {i: _rows_of(x) for i, x in enumerate(leaves) if given[i] is not None}
+    tables = {i: rows_of(x) for i, x in enumerate(leaves) if given[i] is not None}
     names = {i: keystr(named[i][0]) for i in tables}
     lengths = {table.shape[:1] for table in tables.values()}
     if len(lengths) != 1 or () in lengths:
@@ -89,26 +89,38 @@ def reset_rows(
     rows = _checks.rows(rows, *lengths.pop())
     blocks = {i: _block(names[i], given[i], rows, count, tables[i]) for i in tables}
 
-    plain = {i: block for i, block in blocks.items() if not _is_wrapped(leaves[i])}
     own = matching.checked(state, jax.eval_shape(tx.init, params))
-    fresh = _fresh_state(tx.init, tree, leaves, plain, own)
     if rows.dtype != bool:  # The first of repeats wins, in the weights and the state.
         rows = _kernels.find_repeats(rows, len(next(iter(tables.values())))).distinct
+    params, own = reset_distinct(tx.init, params, own, rows, blocks)
+    return params, matching.recast(own, state)
+
+
+def reset_distinct(
+    init: optax.TransformInitFn,
+    params: optax.Params,
+    state: optax.OptState,
+    rows: jax.Array,
+    blocks: Mapping[int, jax.Array],
+) -> tuple[optax.Params, optax.OptState]:
+    """`reset_rows` without checks. `blocks` has new rows by the index of a leaf."""
+    leaves, tree = jax.tree.flatten(params, is_wrapped)
+    plain = {i: block for i, block in blocks.items() if not is_wrapped(leaves[i])}
+    fresh = _fresh_state(init, tree, leaves, plain, state)
     for i, block in blocks.items():
         if isinstance(leaf := leaves[i], Wrapped):
             leaves[i] = leaf._with_rows(rows, block)
         else:
-            leaves[i] = set_rows(tables[i], rows, block)
-    old, state_tree = jax.tree.flatten(own)
-    own = state_tree.unflatten(
+            leaves[i] = set_rows(jnp.asarray(leaf), rows, block)
+    old, state_tree = jax.tree.flatten(state)
+    return tree.unflatten(leaves), state_tree.unflatten(
         x if new is None else set_rows(x, rows, new)
         for x, new in zip(old, fresh, strict=True)
     )
-    return tree.unflatten(leaves), matching.recast(own, state)
 
 
 def _for_each_leaf(values: object, paths: list[KeyPath]) -> list[object]:
-    given = _trees.Prefixes(values, _is_wrapped)
+    given = _trees.Prefixes(values, is_wrapped)
     if given.unused(paths) or not all(map(given.covers, paths)):
         raise ValueError(
             f"values must be a tree like params, {list(map(keystr, paths))}, or a"
@@ -258,9 +270,7 @@ def grow_state(
             return old
         if new.shape[:1] not in lengths:
             raise layout.not_by_row(path, old, _START_AGAIN)
-        result = _with_start(new, old)
-        is_placed = not _checks.is_traced(result) and len(new.devices()) > 1
-        return jax.device_put(result, new.sharding) if is_placed else result
+        return with_start(new, old)
 
     own = matching.checked(state, fresh, may_be_shorter=True)
     own = jax.tree.map_with_path(grown, own, layout.started_late(fresh, own))
@@ -276,22 +286,24 @@ def _grow_vocabularies(
     state: optax.OptState,
     vocabulary: object,
 ) -> tuple[optax.Params, optax.OptState, object]:
-    named, tree = jax.tree.flatten_with_path(params, is_leaf=_is_wrapped)
+    named, tree = jax.tree.flatten_with_path(params, is_leaf=is_wrapped)
     leaves, places = [x for _, x in named], {x: i for i, (x, _) in enumerate(named)}
     uses, vocabulary_tree = vocabularies.uses(vocabulary, places, "table")
-    grown = []
-    for path, vocab, tables in uses:
-        chosen = [places[table] for table in tables]
-        shapes = [_rows_of(leaves[i]).shape for i in chosen]
+    grown = {}  # One vocabulary may stand in place of several tables.
+    for path, vocab, _ in {id(use.vocabulary): use for use in uses}.values():
+        chosen = [
+            places[x] for use in uses if use.vocabulary is vocab for x in use.tables
+        ]
+        shapes = [rows_of(leaves[i]).shape for i in chosen]
         if len({x[:1] for x in shapes}) != 1 or shapes[0][:1] < (len(vocab.ids),):
             raise ValueError(
                 f"vocabulary{keystr(path)} must belong to tables of one length, at"
                 f" least its {len(vocab.ids)}, got shapes {shapes}. Give a part of the"
                 " tree of params, such as {'table': vocabulary}."
             )
-        grown.append(vocab.grow(shapes[0][0]))
+        grown[id(vocab)] = vocab.grow(shapes[0][0])
         # Only `lookup` reads a wrapped table, and it never trains the last row.
-        if chosen := [i for i in chosen if not _is_wrapped(leaves[i])]:
+        if chosen := [i for i in chosen if not is_wrapped(leaves[i])]:
             # A stored vocabulary may have an id in its last row, which stays there.
             ends = jnp.array([len(vocab.ids), shapes[0][0]], jnp.int32) - 1
             trade = functools.partial(_trade, jnp.where(vocab.is_held[-1], -1, ends))
@@ -302,11 +314,19 @@ def _grow_vocabularies(
                 for x, like in zip(old, probed, strict=True)
             )
             leaves = [trade(x) if i in chosen else x for i, x in enumerate(leaves)]
-    return tree.unflatten(leaves), state, vocabulary_tree.unflatten(grown)
+    each = (grown[id(use.vocabulary)] for use in uses)
+    return tree.unflatten(leaves), state, vocabulary_tree.unflatten(each)
 
 
 def _trade(pair: jax.Array, table: jax.Array) -> jax.Array:
     return _kernels.put(table, pair, _kernels.gather(table, pair[::-1]))
+
+
+def with_start(fresh: jax.Array, start: jax.Array) -> jax.Array:
+    """`fresh`, on its own devices, with its first rows replaced."""
+    result = _with_start(fresh, start)
+    is_placed = not _checks.is_traced(result) and len(fresh.devices()) > 1
+    return jax.device_put(result, fresh.sharding) if is_placed else result
 
 
 @jax.jit

@@ -1,0 +1,1 @@
+"""`TrainState`, which keeps params, optimizer state and vocabularies in step."""

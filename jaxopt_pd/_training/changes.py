@@ -1,0 +1,93 @@
+"""Which ids have changed or left since they were last exported."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_pd import _arrays, _kernels
+from jaxopt_pd._ids import packing
+from jaxopt_pd._ids.vocabulary import Vocabulary
+from jaxopt_pd._rows import entries, sparse_rows
+from jaxopt_pd._rows.guard import is_guarded
+from jaxopt_pd._rows.sparse_rows import SparseRows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Changes(NamedTuple):
+    """For each row, its id at the last export, and whether it was written since."""
+
+    is_written: jax.Array
+    exported: jax.Array
+
+    @classmethod
+    def before_any_export(cls, num_rows: int) -> "Changes":
+        return cls(jnp.zeros(num_rows, bool), jnp.full((num_rows, 2), packing.PADDING))
+
+    def grow(self, num_rows: int) -> "Changes":
+        more = self.before_any_export(num_rows - len(self.exported))
+        return Changes(*map(jnp.concatenate, zip(self, more, strict=True)))
+
+    def after_writing(self, rows: jax.Array) -> "Changes":
+        """`rows` are indices, or a boolean for each row."""
+        rows = _arrays.replicated(rows)
+        if rows.dtype == bool:
+            return self._replace(is_written=self.is_written | rows)
+        flags = jnp.ones(rows.shape, bool)
+        return self._replace(is_written=_kernels.put_many(self.is_written, rows, flags))
+
+    def after_update(self, update: jax.Array | SparseRows) -> "Changes":
+        if isinstance(update, SparseRows):
+            return self.after_writing(entries.flat_ids(sparse_rows.parts_of(update)))
+        # A deferred table is never exported.
+        return (
+            self
+            if is_guarded(update)
+            else self.after_writing(_arrays.any_in_row(update))
+        )
+
+
+@jax.jit
+def _compare(
+    changes: Changes, vocab: Vocabulary, is_full: bool
+) -> tuple[jax.Array, jax.Array, Changes]:
+    """The rows to export, those whose exported id has left, and a fresh start."""
+    is_other = (vocab.ids[:, 0] != changes.exported[:, 0]) | (
+        vocab.ids[:, 1] != changes.exported[:, 1]
+    )
+    return (
+        vocab.is_held & (changes.is_written | is_other | is_full),
+        packing.is_real(changes.exported) & is_other,
+        Changes(jnp.zeros_like(changes.is_written), jnp.copy(vocab.ids)),
+    )
+
+
+def take(
+    changes: Changes, vocab: Vocabulary, tables: Mapping[str, jax.Array], is_full: bool
+) -> "tuple[pa.Table, Changes]":
+    import pyarrow as pa
+
+    if taken := {"id", "removed"} & set(tables):
+        raise ValueError(
+            f"A keyed leaf must not be named {taken.pop()!r}, which is a column of"
+            " every delta. Rename it."
+        )
+    is_changed, has_left, fresh = _compare(changes, vocab, is_full)
+    left = _kernels.to_host(changes.exported, np.flatnonzero(has_left))
+    left = left[np.asarray(vocab.find(left)) < 0]  # Others are back, in another row.
+    rows = np.flatnonzero(is_changed)
+    ids = packing.unpack_ids(np.concatenate([_kernels.to_host(vocab.ids, rows), left]))
+    order = ids.argsort()
+    rows = np.concatenate([rows, np.full(len(left), -1)])[order]
+    columns = {"id": pa.array(ids[order]), "removed": pa.array(rows < 0)}
+    for name, table in tables.items():
+        values = _kernels.to_host(table, rows)
+        values = values.astype(np.float32) if values.itemsize < 4 else values
+        columns[name] = pa.array(values.ravel())
+        for length in values.shape[:0:-1]:
+            columns[name] = pa.FixedSizeListArray.from_arrays(columns[name], length)
+    return pa.table(columns), fresh

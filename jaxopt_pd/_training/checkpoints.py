@@ -1,0 +1,112 @@
+"""A pytree on disk, by Orbax, as arrays under the names of their paths.
+
+Each save is a new numbered folder, which Orbax renames into place before it deletes
+the one before. So a whole one is there at every moment.
+"""
+
+import os
+import pathlib
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import KeyPath
+
+from jaxopt_pd import _trees
+
+if TYPE_CHECKING:
+    import orbax.checkpoint as ocp
+
+Folder = str | os.PathLike[str]
+Shapes = Mapping[str, tuple[int, ...]]
+Tree = TypeVar("Tree")
+_FIX = "Restore into a TrainState of the model and the optimizer that were saved."
+
+
+def _manager(folder: Folder, **options: Any) -> "ocp.CheckpointManager":
+    import orbax.checkpoint as ocp
+
+    options |= {"step_prefix": "train_state", "enable_async_checkpointing": False}
+    return ocp.CheckpointManager(
+        folder if "://" in str(folder) else pathlib.Path(folder).absolute(),
+        options=ocp.CheckpointManagerOptions(**options),
+        item_handlers=ocp.StandardCheckpointHandler(),
+    )
+
+
+def _name(path: KeyPath) -> str:
+    return ".".join(_trees.name_of(path)).lstrip("_")
+
+
+def _arrays(tree: object) -> dict[str, Any]:
+    """Orbax stores no empty array."""
+    return {_name(path): x for path, x in jax.tree.leaves_with_path(tree) if x.size}
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _without_keys(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
+
+
+def save(folder: Folder, tree: object) -> None:
+    import orbax.checkpoint as ocp
+
+    with _manager(folder, max_to_keep=1, cleanup_tmp_directories=True) as manager:
+        arrays = _arrays(_without_keys(tree))
+        manager.save(
+            (manager.latest_step() or 0) + 1, args=ocp.args.StandardSave(arrays)
+        )
+
+
+def restore(folder: Folder, like: Tree, resized: Callable[[Shapes], Tree]) -> Tree:
+    """`resized` gives the types that `like` would have, from the stored shapes."""
+    import orbax.checkpoint as ocp
+
+    with _manager(folder, create=False) as manager:
+        if (number := manager.latest_step()) is None:
+            raise FileNotFoundError(
+                f"folder must hold a checkpoint, got {str(folder)!r}, which has none."
+                " Pass the folder that TrainState.save was given."
+            )
+        stored: Any = manager.item_metadata(number)
+        stored = dict(stored.tree)
+        shapes = {name: tuple(x.shape) for name, x in stored.items()}
+        wanted = _arrays(jax.eval_shape(_without_keys, resized(shapes)))
+        _check(stored, wanted)
+        places = {
+            name: getattr(x, "sharding", None) for name, x in _arrays(like).items()
+        }
+        target = {
+            name: jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=places[name] or jnp.zeros(()).sharding
+            )
+            for name, x in wanted.items()
+        }
+        arrays: Any = manager.restore(number, args=ocp.args.StandardRestore(target))
+
+    def leaf(path: KeyPath, old: jax.Array) -> jax.Array:
+        new = arrays[_name(path)] if old.size else jnp.zeros(old.shape, old.dtype)
+        return jax.random.wrap_key_data(new, dtype=old.dtype) if _is_key(old) else new
+
+    return jax.tree.map_with_path(leaf, like)
+
+
+def _check(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    def described(x: Any) -> str:
+        return "nothing" if x is None else f"{np.dtype(x.dtype)}{list(x.shape)}"
+
+    # The params come first, since a difference there explains the others.
+    for name in sorted(
+        {*stored, *wanted}, key=lambda x: (not x.startswith("params"), x)
+    ):
+        theirs, ours = described(stored.get(name)), described(wanted.get(name))
+        if theirs != ours:
+            raise ValueError(
+                f"The checkpoint has {theirs} for {name}, and this state needs {ours}."
+                f" {_FIX}"
+            )

@@ -1,0 +1,88 @@
+"""Choosing ids to forget, while batches that hold their rows may await a step."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxopt_pd import _arrays
+from jaxopt_pd._ids.vocabulary import PREFETCHED, Vocabulary
+
+
+class Backlog(NamedTuple):
+    """The batches of one vocabulary that have been assigned, and not yet trained on.
+
+    A step may follow several calls of `assign`, so this can err, on the safe side.
+
+    Attributes:
+        batches: How many there are.
+        steps: How many steps ago there were none.
+    """
+
+    batches: jax.Array
+    steps: jax.Array
+
+    @classmethod
+    def empty(cls) -> "Backlog":
+        return cls(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+
+    def after_assign(self) -> "Backlog":
+        return self._replace(batches=jnp.minimum(self.batches + 1, PREFETCHED))
+
+    def after_step(self) -> "Backlog":
+        batches = jnp.maximum(self.batches - 1, 0)
+        steps = jnp.minimum(self.steps + 1, PREFETCHED)
+        return Backlog(batches, jnp.where(batches > 0, steps, 0))
+
+    def may_use(self, vocab: Vocabulary) -> jax.Array:
+        """For each row, whether a gradient for it may be still to come."""
+        return (self.batches > 0) & _arrays.in_range(vocab.idle, self.steps + 1)
+
+    def forget(self, vocab: Vocabulary, is_gone: jax.Array) -> Vocabulary:
+        """No other id gets a row before the gradients that were meant for it are in."""
+        return vocab._remove_in_use(is_gone, self.may_use(vocab), self.batches)
+
+
+@jax.jit
+def evict(
+    vocab: Vocabulary,
+    backlog: Backlog,
+    max_idle: ArrayLike | None,
+    keep: ArrayLike | None,
+) -> Vocabulary:
+    idle = vocab.idle
+    stays = vocab.is_held if max_idle is None else (idle >= 0) & (idle <= max_idle)
+    if keep is not None:  # Ties go by id, so that no result depends on the rows.
+        stays = _least(stays, keep, [idle.astype(jnp.uint32), *vocab.ids.T])
+    return backlog.forget(vocab, ~stays)
+
+
+def _least(
+    is_candidate: jax.Array, count: ArrayLike, keys: list[jax.Array]
+) -> jax.Array:
+    """So many candidates that come first by their uint32 `keys`, without a sort."""
+    is_chosen, most = jnp.zeros_like(is_candidate), jnp.uint32(2**32 - 1)
+    for key in keys:
+        highest = jnp.where(is_candidate, key, 0).max()
+        key = jnp.where(is_candidate, key, most)
+        limit, _ = _arrays.while_loop(
+            lambda limits: limits[0] < limits[1],
+            functools.partial(_halve, key, count),
+            (key.min(), highest),
+        )
+        is_chosen |= key < limit
+        count -= (key < limit).sum(dtype=jnp.int32)
+        is_candidate &= key == limit
+    return is_chosen | (is_candidate & (jnp.asarray(count) > 0))
+
+
+def _halve(
+    key: jax.Array, count: ArrayLike, limits: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Closes in on the least value that `count` keys do not exceed."""
+    low, high = limits
+    middle = low + (high - low) // 2
+    is_enough = (key <= middle).sum(dtype=jnp.int32) >= count
+    return jnp.where(is_enough, low, middle + 1), jnp.where(is_enough, middle, high)

@@ -1,0 +1,491 @@
+"""The public face: params, optimizer state and vocabularies as one pytree."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from jaxopt_pd import _arrays, _checks, _kernels, _random, _trees, _xla
+from jaxopt_pd._ctr import lifecycle
+from jaxopt_pd._ctr.optimizer import CtrState
+from jaxopt_pd._ctr.table import is_table
+from jaxopt_pd._ids import vocabulary
+from jaxopt_pd._ids.vocabulary import Vocabulary
+from jaxopt_pd._optim import layout, matching, resetting
+from jaxopt_pd._rows.guard import is_guarded
+from jaxopt_pd._training import changes, checkpoints, eviction
+from jaxopt_pd._training import keyed as keying
+from jaxopt_pd._training.changes import Changes
+from jaxopt_pd._training.eviction import Backlog
+from jaxopt_pd._training.keyed import Table
+from jaxopt_pd.privacy._budget import PlannedState
+from jaxopt_pd.privacy._counter import PrivateState
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainState:
+    """Params, optimizer state and vocabularies, for tables keyed by raw ids.
+
+    Make one with `create`. It is a pytree, and its methods return a new one. In a
+    jitted step that donates it, `assign` and `apply_gradients` cost the batch.
+
+    Attributes:
+        params: The model's. The last row of a keyed leaf belongs to no id: it is the
+            "unknown" row, which `table[rows]` and Flax's `Embed` read for -1.
+        opt_state: The optimizer's state.
+        step: The calls of `apply_gradients` so far.
+        vocabularies: A `Vocabulary` by name. Their `idle` counts steps.
+        tx: The optimizer.
+
+    Examples:
+        >>> keyed = {"item": jpd.Keyed("item", jax.nn.initializers.ones)}
+        >>> params = {"item": jnp.zeros((1000, 2))}
+        >>> state = jpd.TrainState.create(params, jpd.sparse_sgd(0.25), keyed=keyed)
+        >>> rows, state = state.assign({"item": jpd.pack_ids([2**40])})
+        >>> loss = lambda params: params["item"][rows["item"]].sum()
+        >>> state = state.apply_gradients(jpd.grad(loss)(state.params))
+        >>> state.take_changes()[0]["item"].to_pylist()
+        [{'id': 1099511627776, 'removed': False, 'item': [0.75, 0.75]}]
+    """
+
+    params: Any
+    opt_state: Any
+    step: jax.Array
+    vocabularies: dict[str, Vocabulary]
+    _key: jax.Array
+    _changes: dict[str, Changes]
+    _backlogs: dict[str, Backlog]
+    tx: optax.GradientTransformation = dataclasses.field(metadata=_STATIC)
+    _keyed: tuple[tuple[str, tuple[Table, ...]], ...] = dataclasses.field(
+        metadata=_STATIC
+    )
+
+    @classmethod
+    def create(
+        cls,
+        params: optax.Params,
+        tx: optax.GradientTransformation,
+        *,
+        keyed: object = None,
+        key: chex.PRNGKey | None = None,
+        min_count: int | Mapping[str, int] = 1,
+        vocabularies: Mapping[str, Vocabulary] | None = None,
+        opt_state: optax.OptState | None = None,
+    ) -> "TrainState":
+        """A state at step 0.
+
+        Args:
+            params: Any pytree of arrays.
+            tx: Any optimizer whose state for a keyed leaf is laid out by its rows.
+            keyed: A part of the tree of params, with a `Keyed` for each leaf, or each
+                `FeatureTable`, whose rows belong to raw ids.
+            key: With a leaf's path and an id, it decides that id's first row. By
+                default `jax.random.key(0)`.
+            min_count: As for `Vocabulary.empty`: one number, or a dict by name.
+            vocabularies: By name, those that are not to start empty, such as from
+                `paddle.load_table` or a plan's `select_ids`. Their ids keep the rows
+                that they have in `params`.
+            opt_state: By default `tx.init(params)`.
+        """
+        if not isinstance(tx, optax.GradientTransformation):
+            raise TypeError(f"tx must be an optax.GradientTransformation, got {tx!r}.")
+        params = jax.tree.map(_as_array, params)
+        tables = keying.tables_by_name(keyed, params)
+        counts = keying.by_name("min_count", min_count, tables)
+        keying.check_names("vocabularies", vocabularies or {}, tables)
+        each = dict(vocabularies or {})
+        for name, (table, *_) in tables.items():
+            num_rows = len(table.of(params))
+            if name not in each:
+                each[name] = Vocabulary.empty(num_rows, min_count=counts.get(name, 1))
+            elif (
+                not isinstance(each[name], Vocabulary)
+                or len(each[name].ids) != num_rows
+            ):
+                got = jax.tree.map(jnp.shape, getattr(each[name], "ids", each[name]))
+                raise ValueError(
+                    f"vocabularies[{name!r}] must be a Vocabulary of {num_rows} rows,"
+                    f" as {table.column} has, got ids of shape {got}. Size the table by"
+                    " len(vocabulary.ids)."
+                )
+        if opt_state is None:
+            opt_state = tx.init(params)
+        else:
+            opt_state = matching.checked(opt_state, jax.eval_shape(tx.init, params))
+        return cls(
+            params,
+            jax.tree.map(_as_array, opt_state),
+            jnp.zeros((), jnp.int32),
+            jax.tree.map(_as_array, each),
+            _random.key_data(jax.random.key(0) if key is None else key),
+            {name: Changes.before_any_export(len(x.ids)) for name, x in each.items()},
+            {name: Backlog.empty() for name in each},
+            tx,
+            tuple(tables.items()),
+        )
+
+    @property
+    def refused(self) -> dict[str, int]:
+        """By name, how often an id found no free row since that vocabulary last grew.
+
+        Such an id gets the row -1. Read this outside `jit`, and then `grow` or `evict`.
+        """
+        return {name: int(np.max(x.refused)) for name, x in self.vocabularies.items()}
+
+    def assign(
+        self,
+        packed: Mapping[str, ArrayLike],
+        *,
+        axis_name: Hashable | None = None,
+        local_axes: Hashable | None = None,
+    ) -> "tuple[dict[str, jax.Array], TrainState]":
+        """The rows of some ids, after making a row for each that is admitted.
+
+        A new row has fresh optimizer state, and weights that depend only on the key,
+        the leaf and the id. Read the rows from the `params` of the state that this
+        returns. Batches may be assigned up to 16 steps ahead of their gradients.
+
+        Args:
+            packed: From `pack_ids`, of any shape, by the name of their vocabulary.
+            axis_name: As for `Vocabulary.assign`.
+            local_axes: As for `Vocabulary.assign`.
+
+        Returns:
+            `(rows, state)`, with the rows by name. A row is -1 for padding, an id not
+            yet admitted, and one that finds no room.
+        """
+        keying.check_names("packed", packed, self.vocabularies)
+        if self._holds(PrivateState, PlannedState):
+            raise ValueError(
+                "assign is refused with a private optimizer, since a vocabulary shows"
+                " which ids were in the data. Give TrainState.create one from the"
+                " plan's select_ids, or of public ids, in vocabularies=, and call find."
+            )
+        rows, state = {}, self
+        for name, ids in packed.items():
+            before = state.vocabularies[name]
+            # Only a step moves the clock of a vocabulary here.
+            rows[name], vocab = before._replace(calls=before.calls - 1).assign(
+                ids, axis_name=axis_name, local_axes=local_axes
+            )
+            state = state._with(
+                name, vocab, backlog=state._backlogs[name].after_assign()
+            )
+            state = _with_new_rows(state, name, before.size)
+        return rows, state
+
+    def find(self, packed: Mapping[str, ArrayLike]) -> dict[str, jax.Array]:
+        """By name, the rows of some ids, or -1. It admits nothing."""
+        keying.check_names("packed", packed, self.vocabularies)
+        return {name: self.vocabularies[name].find(ids) for name, ids in packed.items()}
+
+    def apply_gradients(self, grads: optax.Updates, **extra: Any) -> "TrainState":
+        """`tx.update(grads, ..., **extra)`, and then `optax.apply_updates`."""
+        if draws_by_id := self._holds(CtrState):
+            extra["packed_ids"] = {
+                _trees.name_of(table.path): self.vocabularies[name].ids
+                for name, tables in self._keyed
+                for table in tables
+            }
+        updates, opt_state = self.tx.update(grads, self.opt_state, self.params, **extra)
+        state = dataclasses.replace(
+            self,
+            params=optax.apply_updates(self.params, updates),
+            opt_state=opt_state,
+            step=optax.safe_increment(self.step),
+        )
+        steps = jax.tree.leaves(updates, is_guarded)
+        for name, tables in self._keyed:
+            vocab, own = self.vocabularies[name], (steps[x.position] for x in tables)
+            if draws_by_id:  # The next assign must not write ids that are still read.
+                rows = (
+                    _kernels.gather(x.of(state.params), jnp.zeros(1, jnp.int32))
+                    for x in tables
+                )
+                token = _xla.token_of(0.0, *rows)
+                vocab = vocab._replace(size=_xla.depend_on(token, vocab.size))
+            state = state._with(
+                name,
+                vocab._replace(calls=vocab.calls + 1),
+                functools.reduce(Changes.after_update, own, self._changes[name]),
+                self._backlogs[name].after_step(),
+            )
+        return state
+
+    def evict(
+        self,
+        *,
+        max_idle: int | Mapping[str, int] | None = None,
+        keep: int | Mapping[str, int] | None = None,
+    ) -> "TrainState":
+        """Forgets ids. It costs a pass over the vocabularies, and touches no table.
+
+        An id that returns starts afresh. If a batch with a forgotten id still awaits
+        its step, that row goes to no other id until then.
+
+        Args:
+            max_idle: Forgets the ids that `assign` has not seen in so many steps. One
+                number, or a dict by name.
+            keep: Then forgets the longest idle until so many are left. Likewise.
+        """
+        if max_idle is None and keep is None:
+            raise ValueError("evict needs max_idle or keep, got None for both.")
+        state, limits = (
+            self,
+            [
+                {
+                    name: x
+                    if x is None or _checks.is_traced(x)
+                    else _count(argument, x)
+                    for name, x in keying.by_name(
+                        argument, given, self.vocabularies
+                    ).items()
+                }
+                for argument, given in (("max_idle", max_idle), ("keep", keep))
+            ],
+        )
+        for name, vocab in self.vocabularies.items():
+            if jax.tree.leaves(own := [limit.get(name) for limit in limits]):
+                vocab = vocabulary.checked(vocab)
+                state = state._with(
+                    name, eviction.evict(vocab, self._backlogs[name], *own)
+                )
+        return state
+
+    def shrink(
+        self,
+        *,
+        decay: ArrayLike = 0.98,
+        delete_threshold: ArrayLike = 0.8,
+        max_unseen: ArrayLike = 30,
+    ) -> "TrainState":
+        """`jaxopt_pd.shrink`, which also forgets the evicted ids in all their leaves.
+
+        An id is forgotten once all show/click tables of its vocabulary have evicted it,
+        unless its batch still awaits a step. To work in place, this uses up the state
+        that it is called on, as a step that donates it does.
+        """
+        settings = decay, delete_threshold, max_unseen
+        for vocab in self.vocabularies.values():
+            vocabulary.checked(vocab)
+        return _shrink(self, lifecycle.checked_settings(self.opt_state, *settings))
+
+    def grow(self, name: str, num_rows: int) -> "TrainState":
+        """Lengthens a vocabulary, its leaves and their state, on the same devices.
+
+        Each id keeps its row. A jitted step is compiled again for the new size.
+        """
+        keying.check_names("name", {name: None}, self.vocabularies)
+        vocab, tables = self.vocabularies[name], dict(self._keyed)[name]
+        self._refuse_deferred(tables, "grow")
+        vocabulary.check_growth(vocab, num_rows)
+        leaves, tree = jax.tree.flatten(self.params, resetting.is_wrapped)
+        uses: list[Vocabulary | None] = [None] * len(leaves)
+        for table in tables:
+            leaves[table.position] = _lengthened(leaves[table.position], num_rows)
+            uses[table.position] = vocab
+        params, opt_state, grown = resetting.grow_state(
+            self.tx,
+            tree.unflatten(leaves),
+            self.opt_state,
+            vocabulary=tree.unflatten(uses),
+        )
+        vocab = jax.tree.leaves(grown, lambda x: isinstance(x, Vocabulary))[0]
+        return dataclasses.replace(self, params=params, opt_state=opt_state)._with(
+            name,
+            vocab._replace(refused=jnp.zeros_like(vocab.refused)),
+            self._changes[name].grow(num_rows),
+        )
+
+    def take_changes(
+        self, *, full: bool = False
+    ) -> "tuple[dict[str, pa.Table], TrainState]":
+        """The ids that have changed or left since the last call. It needs pyarrow.
+
+        Applying the deltas in order gives a copy of the rows of all ids. The other
+        leaves and the "unknown" rows belong to no id, and are not in a delta.
+
+        Args:
+            full: Whether to list the ids that have not changed too.
+
+        Returns:
+            `(delta, state)`. `delta[name]` is a `pyarrow.Table` with each id once, in
+            rising order. Its columns are `id`, which is `unpack_ids(packed)`,
+            `removed`, and the rows of each leaf, in at least float32, under its path as
+            in `"params/item/embedding"`. A removed id has zeros.
+        """
+        self._refuse_tracers("take_changes")
+        deltas, state = {}, self
+        for name, tables in self._keyed:
+            self._refuse_deferred(tables, "take_changes")
+            vocab = vocabulary.checked(self.vocabularies[name])
+            columns = {table.column: table.of(self.params) for table in tables}
+            deltas[name], fresh = changes.take(
+                self._changes[name], vocab, columns, full
+            )
+            state = state._with(name, vocab, fresh)
+        return deltas, state
+
+    def save(self, folder: checkpoints.Folder) -> None:
+        """Replaces the checkpoint in `folder`, by Orbax.
+
+        However the process ends, the folder holds this checkpoint or the last one
+        whole. With several processes, all call it.
+        """
+        self._refuse_tracers("save")
+        if jnp.ndim(self.step):
+            raise ValueError(
+                f"state must be that of one device, got a stack of {len(self.step)}."
+                " Take one replica: jax.tree.map(lambda x: x[0], state)."
+            )
+        checkpoints.save(folder, self)
+
+    def restore(self, folder: checkpoints.Folder) -> "TrainState":
+        """The state that `save` left in `folder`, with tables of the saved lengths.
+
+        The optimizer, the initializers and the devices are those of this state.
+
+        Raises:
+            FileNotFoundError: If the folder holds no checkpoint.
+            ValueError: If it is of another model or optimizer. It names the leaf.
+        """
+        return checkpoints.restore(folder, self, self._resized)
+
+    def __repr__(self) -> str:
+        each = "".join(
+            f", {name!r}: {x.size} ids in {np.shape(x.last_seen)} rows, {x.refused}"
+            " refused"
+            for name, x in self.vocabularies.items()
+        )
+        return f"TrainState(step {self.step}{each})"
+
+    def _with(
+        self,
+        name: str,
+        vocab: Vocabulary,
+        changes: Changes | None = None,
+        backlog: Backlog | None = None,
+    ) -> "TrainState":
+        return dataclasses.replace(
+            self,
+            vocabularies=self.vocabularies | {name: vocab},
+            _changes=self._changes | {name: changes or self._changes[name]},
+            _backlogs=self._backlogs | {name: backlog or self._backlogs[name]},
+        )
+
+    def _holds(self, *kinds: type) -> bool:
+        return any(isinstance(x, kinds) for x in layout.named_tuples(self.opt_state))
+
+    def _refuse_tracers(self, method: str) -> None:
+        if _checks.is_traced(self.step):
+            raise TypeError(f"{method} works on the host. Call it outside jit.")
+
+    def _refuse_deferred(self, tables: tuple[Table, ...], method: str) -> None:
+        for table in tables:
+            if resetting.is_wrapped(keying.leaves_of(self.params)[table.position]):
+                raise ValueError(
+                    f"{method} needs plain arrays, got {table.column}, which is still"
+                    " owed noise. Make a TrainState of the model from privacy.release."
+                )
+
+    def _resized(self, shapes: checkpoints.Shapes) -> "TrainState":
+        """The types of this state, with the vocabularies of a checkpoint."""
+        state: TrainState = jax.eval_shape(lambda x: x, self)
+        leaves, tree = jax.tree.flatten(state.params, resetting.is_wrapped)
+        for name, tables in self._keyed:
+            vocab = state.vocabularies[name]
+            vocab = Vocabulary(
+                *(
+                    x.update(shape=shapes.get(f"vocabularies.{name}.{field}", x.shape))
+                    for field, x in vocab._asdict().items()
+                )
+            )
+            blank = functools.partial(
+                Changes.before_any_export, num_rows := vocab.ids.shape[0]
+            )
+            state = state._with(name, vocab, jax.eval_shape(blank))
+            for position, *_ in tables:
+                if not resetting.is_wrapped(leaves[position]):
+                    leaves[position] = layout.with_rows(leaves[position], num_rows)
+        params = tree.unflatten(leaves)
+        opt_state = jax.eval_shape(self.tx.init, params)
+        return dataclasses.replace(state, params=params, opt_state=opt_state)
+
+
+def _as_array(x: Any) -> jax.Array:
+    """A weak dtype would change at the first step, and compile it again."""
+    x = jnp.asarray(x)
+    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+
+def _count(argument: str, value: object) -> int:
+    return min(_checks.integer(argument, value, 0), 2**31 - 1)
+
+
+def _lengthened(table: jax.Array, num_rows: int) -> jax.Array:
+    is_placed = not _checks.is_traced(table) and len(table.devices()) > 1
+    shape = num_rows, *table.shape[1:]
+    zeros = jnp.zeros(shape, table.dtype, device=table.sharding if is_placed else None)
+    return resetting.with_start(zeros, table)
+
+
+@functools.partial(jax.jit, static_argnames="name")
+def _with_new_rows(state: TrainState, name: str, size_before: jax.Array) -> TrainState:
+    vocab, tables = state.vocabularies[name], dict(state._keyed)[name]
+
+    def make(
+        carry: tuple[Any, Any, Changes], rows: jax.Array
+    ) -> tuple[Any, Any, Changes]:
+        params, opt_state, changes = carry
+        packed = _kernels.gather(vocab.ids, rows)
+        blocks = {
+            x.position: x.first_rows(state._key, packed, x.of(params)) for x in tables
+        }
+        new = resetting.reset_distinct(state.tx.init, params, opt_state, rows, blocks)
+        return *new, changes.after_writing(rows)
+
+    start = state.params, state.opt_state, state._changes[name]
+    params, opt_state, changes = vocabulary.for_new_rows(
+        vocab, size_before, make, start
+    )
+    return dataclasses.replace(state, params=params, opt_state=opt_state)._with(
+        name, vocab, changes
+    )
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _shrink(state: TrainState, settings: lifecycle.Settings) -> TrainState:
+    paths = [path for path, _ in jax.tree.leaves_with_path(state.params, is_table)]
+    owners = {x.path[:-1]: name for name, tables in state._keyed for x in tables}
+    names = list(map(owners.get, paths))
+    is_free = [None if x is None else ~state.vocabularies[x].is_held for x in names]
+    params, opt_state, verdicts = lifecycle.shrink_tables(
+        state.tx.init, state.params, state.opt_state, is_free, settings
+    )
+    state = dataclasses.replace(state, params=params, opt_state=opt_state)
+    for name, vocab in state.vocabularies.items():
+        pairs = zip(names, verdicts, strict=True)
+        if each := [
+            _arrays.replicated(x.is_evicted)
+            for owner, x in pairs
+            if x and owner == name
+        ]:
+            backlog, evicted = state._backlogs[name], jnp.stack(each)
+            vocab = backlog.forget(vocab, evicted.all(0) & ~backlog.may_use(vocab))
+            state = state._with(
+                name, vocab, state._changes[name].after_writing(evicted.any(0))
+            )
+    return state

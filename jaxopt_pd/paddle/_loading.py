@@ -1,8 +1,6 @@
 """From the rows of a saved table to params, state and a vocabulary."""
 
-import dataclasses
 import functools
-import math
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -17,20 +15,10 @@ from jaxopt_pd._ctr import counts, stats
 from jaxopt_pd._ctr.table import FeatureTable
 from jaxopt_pd._ids.packing import pack_ids
 from jaxopt_pd._ids.vocabulary import Vocabulary
-from jaxopt_pd._optim import layout
-from jaxopt_pd._rules.adagrad import AdagradState
-from jaxopt_pd._rules.adam import AdamState
-from jaxopt_pd._rules.ftrl import FtrlState
-from jaxopt_pd._rules.sgd import SgdState
-from jaxopt_pd.paddle import _parts
+from jaxopt_pd.paddle import _lines, _parts
 from jaxopt_pd.paddle._shards import Shards
 
-_SLOT, _UNSEEN, _DELTA_SCORE, _SHOW, _CLICK, _WEIGHT = range(6)
 _DOUBLE_SHORT = 7  # The numbers in a line of CtrDoubleAccessor that has no vector.
-# The state of each rule, in the order of the file. Adam's two powers follow.
-_FIELDS = {SgdState: (), AdagradState: ("g2sum",), AdamState: ("mu", "nu")}
-_NUMBERS_AT_ONCE = 2**18
-_ACCESSORS = "Only tables of CtrCommonAccessor and SparseAccessor can be loaded."
 Betas = float | tuple[float, float]
 
 
@@ -44,7 +32,7 @@ def load_table(
     b2: Betas = 0.999,
     num_shards: int | None = None,
     shards: Iterable[int] | None = None,
-    accessor: Literal["ctr"] | None = None,
+    accessor: Literal["ctr", "dymf"] | None = None,
 ) -> tuple[FeatureTable, optax.OptState, Vocabulary]:
     """Reads a table that Paddle's `MemorySparseTable` saved, in any mode.
 
@@ -65,7 +53,8 @@ def load_table(
             the keys must bear it out.
         shards: The numbers of the shards to load. By default all must be there.
         accessor: `"ctr"` says that `CtrCommonAccessor` or `SparseAccessor` wrote the
-            table. By default the lines must show it.
+            table, which by default the lines must show. `"dymf"` is the GPU server's
+            `CtrDymfAccessor`, whose vectors must all have the width `dim`.
 
     Returns:
         `(params, state, vocabulary)`. Rows are in the order of the files, and the ids
@@ -77,9 +66,10 @@ def load_table(
             fit `tx` and `dim`.
     """
     dim = _checks.integer("dim", dim, 1)
-    if accessor not in (None, "ctr"):
+    if accessor not in (None, "ctr", "dymf"):
         raise ValueError(
-            f'accessor must be "ctr" or None, got {accessor!r}. {_ACCESSORS}'
+            f'accessor must be "ctr", "dymf" or None, got {accessor!r}.'
+            f" {_lines.ACCESSORS}"
         )
     parts = Shards.find(folder, num_shards, shards)
     try:
@@ -91,20 +81,23 @@ def load_table(
             " the model an optimizer and a state of its own."
         ) from error
     betas = zip(_pair("b1", b1), _pair("b2", b2), strict=True)
-    scalar = _Rule("weight", _rule_state(blank, "weight"), next(betas), _WEIGHT + 1)
-    vector_state = _rule_state(blank, "embedding")
-    vector = _Rule("embedding", vector_state, next(betas), scalar.stop + dim)
+    scalar = _lines.Rule(
+        "weight", _lines.rule_state(blank, "weight"), next(betas), _lines.WEIGHT + 1
+    )
+    vector_state = _lines.rule_state(blank, "embedding")
+    vector = _lines.Rule("embedding", vector_state, next(betas), scalar.stop + dim)
+    extra = int(accessor == "dymf")  # for its mf_dim
     expected = (
-        f"That is 6, {scalar.stop - scalar.start} of the weight's state, dim={dim}, and"
-        f" {vector.stop - vector.start} of the embedding's state. Give the table's dim"
-        f" and rules, or copy the file again. {_ACCESSORS}"
+        f"That is {6 + extra}, {scalar.stop - scalar.start} of the weight's state,"
+        f" dim={dim}, and {vector.stop - vector.start} of the embedding's state. Give"
+        f" the table's dim and rules, or copy the file again. {_lines.ACCESSORS}"
     )
     if num_rows is None:
         num_rows = max(_count_ids(parts), 1) + 1
 
     params = FeatureTable.zeros(num_rows, dim)
     result = params, tx.init(params), Vocabulary.empty(num_rows)
-    length = min(-(-_NUMBERS_AT_ONCE // vector.stop), num_rows)
+    length = min(-(-_lines.NUMBERS_AT_ONCE // vector.stop), num_rows)
     unchecked, is_in_doubt = [], accessor is None and scalar.stop == _DOUBLE_SHORT
     for block in _parts.blocks(parts.files, length):
         if block.start + len(block.texts) >= num_rows:
@@ -113,7 +106,9 @@ def load_table(
                 f"num_rows must be at least {total + 1}, for the table's {total} ids"
                 f" and a last row that belongs to none, got {num_rows}."
             )
-        parsed = _parts.parse(block, scalar.stop, vector.stop, expected)
+        parsed = _parts.parse(block, scalar.stop + extra, vector.stop + extra, expected)
+        if extra:
+            parsed = _lines.from_dymf(block, parsed, scalar, dim)
         parts.check(block, parsed.keys)
         is_in_doubt = is_in_doubt and _fits_double_accessor(parsed.numbers)
         rows = _rows(block, parsed, scalar, vector)
@@ -137,7 +132,7 @@ def load_table(
             raise ValueError(
                 f"accessor must be given, got None: all lines in {folder} could also be"
                 " CtrDoubleAccessor's, whose fields are in another order."
-                f' {_ACCESSORS} Pass accessor="ctr" if one of them wrote this.'
+                f' {_lines.ACCESSORS} Pass accessor="ctr" if one of them wrote this.'
             )
     params, state, vocabulary = result
     return (
@@ -187,90 +182,6 @@ def _pair(name: str, value: Betas) -> tuple[float, float]:
     return pair[0], pair[1]
 
 
-def _is_rule(node: object) -> bool:
-    return isinstance(node, (*_FIELDS, FtrlState))
-
-
-def _rule_state(state: optax.OptState, part: str) -> Any:
-    tables = [x for x in layout.named_tuples(state) if stats.is_ctr(x)]
-    if len(tables) != 1:
-        raise ValueError(
-            "tx must be a ctr_optimizer, or a chain that holds one, got an optimizer"
-            f" whose state is a {type(state).__name__}."
-        )
-    found = list(filter(_is_rule, layout.named_tuples(getattr(tables[0], part))))
-    if len(found) != 1 or type(found[0]) not in _FIELDS:
-        raise ValueError(
-            f"The {part} optimizer of tx must be one of the rules that Paddle's table"
-            " has (sparse_sgd, an AdaGrad or an Adam of jaxopt_pd), got the states"
-            f" {[type(x).__name__ for x in found]}. To change rules, load with the"
-            " table's own, and then call the new optimizer's init and"
-            " with_feature_stats."
-        )
-    return found[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Rule:
-    """Where a rule's state is in a line. `blank` has the shapes for one row."""
-
-    part: str
-    blank: Any
-    betas: tuple[float, float]
-    start: int
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        names = _FIELDS[type(self.blank)]
-        return {name: getattr(self.blank, name).shape[1:] for name in names}
-
-    @property
-    def stop(self) -> int:
-        powers = 2 if isinstance(self.blank, AdamState) else 0
-        return self.start + sum(map(math.prod, self.shapes.values())) + powers
-
-    def read(
-        self, block: _parts.Lines, numbers: np.ndarray, is_stored: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        fields, at = {}, self.start
-        for name, shape in self.shapes.items():
-            stop = at + math.prod(shape)
-            fields[name], at = numbers[:, at:stop].reshape(-1, *shape), stop
-            if name != "mu":  # The others sum squares. Paddle lets those become NaN.
-                squares = fields[name].reshape(len(numbers), -1)
-                _require(
-                    block,
-                    ~(squares < 0),
-                    squares,
-                    f"the {self.part}'s sums of squares to be 0 or more",
-                )
-        if isinstance(self.blank, AdamState):
-            powers = np.where(is_stored[:, None], numbers[:, at : at + 2], self.betas)
-            fields["row_count"] = self._steps(block, powers)
-        return fields
-
-    def _steps(self, block: _parts.Lines, powers: np.ndarray) -> np.ndarray:
-        """After t steps Paddle holds each beta to the power t + 1, or about 0."""
-        betas, tiny = (
-            np.array(self.betas, np.float32).astype(float),
-            np.finfo(np.float32).tiny,
-        )
-        slowest = np.maximum(powers[:, betas.argmax()], tiny)
-        exponents = np.rint(np.log(slowest) / np.log(max(betas.max(), tiny))).clip(
-            1, 2**30
-        )
-        fits = (abs(betas[None] ** exponents[:, None] - powers) < 1e-4).all(axis=1)
-        if not fits.all():
-            raise block.error(
-                fits.argmin(),
-                f"expected the {self.part}'s Adam to hold like powers of"
-                f" b1={self.betas[0]} and b2={self.betas[1]}, got"
-                f" {powers[fits.argmin()].round(6).tolist()}. Give the rule in tx, and"
-                " load_table too, the table's b1 and b2.",
-            )
-        return exponents.astype(np.int32) - 1
-
-
 class _Rows(NamedTuple):
     """NumPy arrays, until they enter `jit`."""
 
@@ -283,35 +194,27 @@ class _Rows(NamedTuple):
     embedding_state: dict[str, Any]
 
 
-def _require(
-    block: _parts.Lines, fits: np.ndarray, numbers: np.ndarray, expected: str
-) -> None:
-    """Refuses the first line of which not all `numbers` fit."""
-    if not fits.all():
-        at = fits.all(axis=1).argmin()
-        raise block.error(
-            at,
-            f"expected {expected}, got {numbers[at].tolist()}. Give the table's dim and"
-            f" rules, or copy the file again. {_ACCESSORS}",
-        )
-
-
 def _rows(
-    block: _parts.Lines, parsed: _parts.Block, scalar: _Rule, vector: _Rule
+    block: _parts.Lines, parsed: _parts.Block, scalar: _lines.Rule, vector: _lines.Rule
 ) -> _Rows:
     numbers = parsed.numbers
-    whole, seen = numbers[:, [_SLOT, _UNSEEN]], numbers[:, [_SHOW, _CLICK]]
-    _require(
+    whole, seen = (
+        numbers[:, [_lines.SLOT, _lines.UNSEEN]],
+        numbers[:, [_lines.SHOW, _lines.CLICK]],
+    )
+    _lines.require(
         block,
         _is_whole(whole) & (whole[:, 1:] >= 0),
         whole,
         "a whole slot and a whole number of unseen days after the key",
     )
     is_count = np.isfinite(seen) & (seen >= 0)
-    _require(block, is_count, seen, "shows and clicks that are finite, and 0 or more")
+    _lines.require(
+        block, is_count, seen, "shows and clicks that are finite, and 0 or more"
+    )
     slot, unseen = whole.astype(np.int32).T
     return _Rows(
-        FeatureTable(numbers[:, _WEIGHT], numbers[:, scalar.stop : vector.start]),
+        FeatureTable(numbers[:, _lines.WEIGHT], numbers[:, scalar.stop : vector.start]),
         np.pad(seen, ((0, 0), (0, 2))),
         slot,
         parsed.is_long.astype(np.int32),
@@ -341,13 +244,13 @@ def _store(
 
     def in_rule(state: optax.OptState, fields: dict[str, np.ndarray]) -> optax.OptState:
         def replace(node: Any) -> object:
-            if not _is_rule(node):
+            if not _lines.is_rule(node):
                 return node
             return node._replace(
                 **{k: put(getattr(node, k), x) for k, x in fields.items()}
             )
 
-        return jax.tree.map(replace, state, is_leaf=_is_rule)
+        return jax.tree.map(replace, state, is_leaf=_lines.is_rule)
 
     def in_table(node: Any) -> object:
         if not stats.is_ctr(node):

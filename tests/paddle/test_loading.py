@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
-from jaxopt_pd.paddle import _loading
+from jaxopt_pd.paddle import _lines
 from tests.helpers import (
     REFERENCE,
     apply,
@@ -293,6 +293,19 @@ def test_the_layout_is_never_guessed(tmp_path):
     assert_identical(shown[0], stated[0])
 
 
+def test_the_gpu_servers_table_loads_as_its_like(tmp_path):
+    # Unseen days, delta score, show, click, weight, g2sum, slot, mf_dim; g2sum, vector.
+    dymf = b"5 3 7 9 1 0.5 2 101 0\n8 0 1 20 4 0.25 1.5 102 2 3.25 0.1 0.2\n"
+    common = b"5 101 3 7 9 1 0.5 2\n8 102 0 1 20 4 0.25 1.5 0.1 0.2 3.25\n"
+    expected = from_bytes(tmp_path, common, accessor="ctr")
+    tx = jpd.paddle.heter_ps(KEY)
+    assert_identical(from_bytes(tmp_path, dymf, tx, accessor="dymf"), expected)
+    with pytest.raises(ValueError, match=r'line 1: .*accessor="dymf"'):
+        from_bytes(tmp_path, dymf)
+    with pytest.raises(ValueError, match=r"line 2: expected an mf_dim of 2.*3.0"):
+        from_bytes(tmp_path, dymf.replace(b"102 2", b"102 3"), accessor="dymf")
+
+
 def test_a_table_without_rows_warns(tmp_path):
     with pytest.warns(UserWarning, match="empty, so no id was loaded"):
         assert from_bytes(tmp_path, b"")[2].size == 0
@@ -316,7 +329,7 @@ def test_adams_steps_come_from_its_powers(tmp_path):
 
 @pytest.mark.runs_long
 def test_it_streams(tmp_path, monkeypatch):
-    monkeypatch.setattr(_loading, "_NUMBERS_AT_ONCE", 5000)
+    monkeypatch.setattr(_lines, "NUMBERS_AT_ONCE", 5000)
     keys = np.arange(50_001, dtype=np.uint64) * (2**48 + 3)
     lines = [f"{k} 1 0 0 9 1 {i} 2 1 1 3\n".encode() for i, k in enumerate(keys)]
     for shard in range(3):

@@ -41,8 +41,9 @@ bench: .venv-bench/installed
 bench-tiny: $(VENV)/installed-test
 	$(BIN)/python -m benchmarks tiny --rounds 1
 
-porting: .venv-bench/installed
+porting: .venv-bench/installed .venv-paddle/installed
 	.venv-bench/bin/python -m benchmarks.porting
+	.venv-bench/bin/python -m benchmarks.porting_tables .venv-paddle/bin/python
 
 # Compiles each kind of step for chips that this machine need not have.
 chips: $(CHIPS:%=.venv-chips/installed-for-%)
@@ -92,6 +93,12 @@ $(VENV)/installed-%: pyproject.toml
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e '.[cpu]' -r benchmarks/requirements.txt $(CUDA)
+	$(@D)/bin/pip install -q -e '.[cpu,streaming]' -r benchmarks/requirements.txt $(CUDA)
 	$(@D)/bin/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+	touch $@
+
+# Later wheels lack the parameter server. This one needs Python 3.12 or older.
+.venv-paddle/installed:
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) paddlepaddle==2.6.2 'numpy<2' setuptools
 	touch $@

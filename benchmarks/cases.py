@@ -260,12 +260,28 @@ def vocabulary() -> Iterator[Case]:
     yield Case("assign and its peers", contenders, 3)
 
 
+def train_state() -> Iterator[Case]:
+    for rule in ("rowwise_adagrad_v2", "adamw", "ctr_optimizer"):
+        settings = {"rows": MILLION, "rule": rule}
+        ways = {"by hand": settings | {"by_hand": True}, "TrainState": settings}
+        yield Case(
+            f"A step, {rule}",
+            {k: Contender("train_state.step", x) for k, x in ways.items()},
+        )
+    for method in ("take_changes", "evict", "shrink"):
+        ours = Contender(
+            "train_state.between_steps", {"rows": 10 * MILLION, "method": method}
+        )
+        yield Case(f"{method}, ten million rows", {method: ours}, rounds=3)
+
+
 def loading() -> Iterator[Case]:
     kinds = {"plain": {}, "gzip": {"suffix": ".gz"}, "Adam": {"rule": "sparse_adam"}}
     ours = {
         name: Contender("raw_ids.load_table", {"rows": MILLION, **settings})
         for name, settings in kinds.items()
     }
+    ours["save_table"] = Contender("raw_ids.save_table", {"rows": MILLION})
     yield Case("load_table, a million rows of width 8", ours, rounds=3)
 
 
@@ -306,6 +322,8 @@ def tiny() -> Iterator[Case]:
         "renorm": _ours("renorm", p=2, backward=True, rows=8),
         "hashing": _ours("hashing", strings=True, count=9),
         "vocabulary": Contender("raw_ids.vocabulary", {"rows": 50_000}),
+        "train_state": Contender("train_state.step", {"rows": 50_000, "rule": "adamw"}),
+        "saving": Contender("raw_ids.save_table", {"rows": 2000}),
         "loading": Contender("raw_ids.load_table", {"rows": 2000}),
         "bags": _model("bags", "rowwise_adagrad_v2", **sizes),
         "dlrm": _ours("dlrm", **sizes),
@@ -333,6 +351,7 @@ SUITES = {
     "shapes": shapes,
     "hashing": hashing,
     "vocabulary": vocabulary,
+    "train_state": train_state,
     "loading": loading,
     "compile": compiling,
 }

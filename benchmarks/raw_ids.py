@@ -163,3 +163,29 @@ def load_table(rows: int, suffix: str = "", rule: str = "rowwise_adagrad") -> Ru
     return Runner(
         lambda _: jax.block_until_ready(jpd.paddle.load_table(folder.name, tx, dim=8))
     )
+
+
+def save_table(rows: int) -> Runner:
+    """Every row has a vector of width 8, and no number is round."""
+    import jax
+
+    import jaxopt_pd as jpd
+
+    tx = jpd.ctr_optimizer(jax.random.key(0))
+    table = jpd.FeatureTable(w.normal(rows + 1, 1)[:, 0], w.normal(rows + 1, 8))
+    state = jax.tree.map(
+        lambda x: (
+            x + abs(table.weight.reshape(-1, *[1] * (x.ndim - 1)))
+            if x.dtype == "f4" and x.size > rows
+            else x
+        ),
+        tx.init(table),
+    )
+    keys = w.raw_ids(rows + w.BATCHES * w.NEW_IDS)[0]
+    _, vocab = jpd.Vocabulary.empty(rows + 1).assign(jpd.pack_ids(keys))
+
+    def save(_: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            jpd.paddle.save_table(folder, tx, table, state, vocab, num_shards=100)
+
+    return Runner(save)

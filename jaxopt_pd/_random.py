@@ -5,6 +5,7 @@ checkpoint format can hold: two words for Threefry, or eight secret ones for Cha
 """
 
 import enum
+import math
 import zlib
 from collections.abc import Collection, Hashable, Sequence
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _chacha
@@ -151,6 +153,26 @@ def for_leaf(key: jax.Array, stream: Stream, name: str) -> jax.Array:
 def for_ids(key: jax.Array, packed: jax.Array) -> jax.Array:
     """A key for each packed id, with its two words along the first axis."""
     return jnp.stack(threefry(key, packed[..., 0], packed[..., 1]))
+
+
+def _words(key: jax.Array, use: int, shape: Sequence[int]) -> tuple[jax.Array, ...]:
+    return threefry(key, use, lax.iota(np.uint32, math.prod(shape)).reshape(shape))
+
+
+def _bits(key: jax.Array, width: int, shape: Sequence[int]) -> jax.Array:
+    low, high = (x.astype(f"uint{width}") for x in _words(key, 2, shape))
+    return high << 32 | low if width == 64 else low
+
+
+# For `jax.random`, with the rounds written out, and draws that no flag of JAX changes.
+GENERATOR = define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jnp.stack([0, seed]).astype(jnp.uint32),
+    split=lambda key, shape: jnp.stack(_words(key, 1, shape), -1),
+    random_bits=_bits,
+    fold_in=lambda key, data: jnp.stack(threefry(key, 0, data)),
+    name="jaxopt_pd",
+)
 
 
 def scrambled(x: jax.Array) -> jax.Array:

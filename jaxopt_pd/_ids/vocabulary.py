@@ -388,7 +388,7 @@ def _assign_flat(vocab: Vocabulary, flat: jax.Array) -> tuple[jax.Array, Vocabul
         # The next call must not write the buckets before that search has read them.
         vocab = vocab._replace(size=_xla.depend_on((rows < 0).any(), vocab.size))
     now = jnp.broadcast_to(vocab.calls, rows.shape)
-    return rows, vocab._replace(last_seen=_kernels.put(vocab.last_seen, rows, now))
+    return rows, vocab._replace(last_seen=_kernels.put_many(vocab.last_seen, rows, now))
 
 
 @functools.partial(jax.jit, static_argnames="axes")

@@ -1,6 +1,5 @@
 """Choosing ids to forget, while batches that hold their rows may await a step."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -62,27 +61,16 @@ def evict(
 def _least(
     is_candidate: jax.Array, count: ArrayLike, keys: list[jax.Array]
 ) -> jax.Array:
-    """So many candidates that come first by their uint32 `keys`, without a sort."""
-    is_chosen, most = jnp.zeros_like(is_candidate), jnp.uint32(2**32 - 1)
-    for key in keys:
-        highest = jnp.where(is_candidate, key, 0).max()
-        key = jnp.where(is_candidate, key, most)
-        limit, _ = _arrays.while_loop(
-            lambda limits: limits[0] < limits[1],
-            functools.partial(_halve, key, count),
-            (key.min(), highest),
-        )
-        is_chosen |= key < limit
-        count -= (key < limit).sum(dtype=jnp.int32)
-        is_candidate &= key == limit
-    return is_chosen | (is_candidate & (jnp.asarray(count) > 0))
+    """So many candidates that come first by their uint32 `keys`, without a sort.
 
-
-def _halve(
-    key: jax.Array, count: ArrayLike, limits: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    """Closes in on the least value that `count` keys do not exceed."""
-    low, high = limits
-    middle = low + (high - low) // 2
-    is_enough = (key <= middle).sum(dtype=jnp.int32) >= count
-    return jnp.where(is_enough, low, middle + 1), jnp.where(is_enough, middle, high)
+    A histogram of each 16 bits chooses some, and leaves those that tie as candidates.
+    """
+    is_chosen = jnp.zeros_like(is_candidate)
+    for digits in (key >> shift & 0xFFFF for key in keys for shift in (16, 0)):
+        digits = jnp.where(is_candidate, digits.astype(jnp.int32), 2**16)
+        sizes = jnp.zeros(2**16, jnp.int32).at[digits].add(1, mode="drop")
+        fits = jnp.cumsum(sizes) <= count
+        count -= sizes.sum(where=fits, dtype=jnp.int32)
+        is_chosen |= digits < fits.sum()
+        is_candidate &= digits == fits.sum()
+    return is_chosen

@@ -55,7 +55,7 @@ class Table(NamedTuple):
         shape = 1, *like.shape[1:]
 
         def one(words: jax.Array) -> jax.Array:
-            own = jax.random.wrap_key_data(words, impl="threefry2x32")
+            own = jax.random.wrap_key_data(words, impl=_random.GENERATOR)
             made = jax.tree.leaves(
                 self.init(own, shape, like.dtype)
             )  # Flax may box it.

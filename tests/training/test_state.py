@@ -55,6 +55,17 @@ def test_first_rows_depend_on_the_key_the_leaf_and_the_id():
     assert_close((rows.mean(), rows.std()), (0, 0.1), atol=0.002)
 
 
+def test_an_initializer_may_split_and_fold_its_key():
+    def init(key, shape, dtype):
+        keys = key, jax.random.fold_in(key, 0), *jax.random.split(key)
+        return jnp.stack([jax.random.uniform(x, shape[:1], dtype) for x in keys], 1)
+
+    params, keyed = jnp.zeros((4001, 4)), jpd.Keyed("item", init)
+    state = jpd.TrainState.create(params, ADAMW, keyed=keyed)
+    rows = np.asarray(state.assign({"item": jpd.pack_ids(range(4000))})[1].params)[:-1]
+    assert_close(np.cov(rows.T), np.eye(4) / 12, atol=0.005)
+
+
 @each_optimizer
 @pytest.mark.parametrize("prefetches", [False, True])
 def test_temporary_memory_does_not_grow_with_the_table(tx, prefetches):

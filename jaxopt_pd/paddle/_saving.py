@@ -21,7 +21,7 @@ from jaxopt_pd._ids.vocabulary import Vocabulary
 from jaxopt_pd._optim import matching
 from jaxopt_pd._rows.sparse_rows import SparseRows
 from jaxopt_pd._rules.adam import AdamState
-from jaxopt_pd.paddle import _lines
+from jaxopt_pd.paddle import _decimals, _lines
 
 _MOST_SHARDS = 10**5  # Paddle sorts the names as text, and they have five digits.
 
@@ -73,7 +73,7 @@ def save_table(
     ledger = counts.Ledger(*jax.tree.leaves(stats.ctr_states(state)[0].ledgers))
     keys = unpack_ids(vocabulary.ids)
 
-    def lines(rows: np.ndarray) -> list[str]:
+    def lines(rows: np.ndarray) -> list[bytes]:
         weight, vectors, totals, tags = (
             _kernels.to_host(x, rows) for x in (*table, *ledger)
         )
@@ -88,13 +88,14 @@ def save_table(
         numbers = np.column_stack([x.astype(np.float32) for x in columns])
         is_long = (has_embedding != 0) | (vectors != 0).any(axis=1)
         lengths = np.where(is_long, vector.stop, scalar.stop) - _lines.SHOW
-        forms = {
-            n: "%d %d %d 0" + " %.9g" * n + "\n" for n in np.unique(lengths).tolist()
-        }
-        each = (x.tolist() for x in (keys[rows], slot, unseen, numbers, lengths))
+        texts = _decimals.as_text(numbers).view(
+            f"S{numbers.shape[1] * _decimals.WIDTH}"
+        )
+        each = (x.tolist() for x in (keys[rows], slot, unseen, texts[:, 0], lengths))
         return [
-            forms[n] % (key, a, b, *row[:n])
-            for key, a, b, row, n in zip(*each, strict=True)
+            b"%d %d %d 0%s\n"
+            % (key, a, b, text[: n * _decimals.WIDTH].translate(None, b"\0"))
+            for key, a, b, text, n in zip(*each, strict=True)
         ]
 
     rows = np.flatnonzero(vocabulary.is_held)
@@ -154,14 +155,16 @@ def _betas(tx: optax.GradientTransformation, params: optax.Params) -> list[list[
     ]
 
 
-def _write_parts(folder: pathlib.Path, lines: Iterator[str], sizes: list[int]) -> None:
+def _write_parts(
+    folder: pathlib.Path, lines: Iterator[bytes], sizes: list[int]
+) -> None:
     """What a kill leaves behind has no first part, so nothing loads it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder.parent) as place:
         draft = pathlib.Path(place, "table")
         draft.mkdir()
         for shard, size in enumerate(sizes):
-            with open(draft / str(shard), "w", newline="\n") as file:
+            with open(draft / str(shard), "wb") as file:
                 file.writelines(itertools.islice(lines, size))
                 file.flush()
                 os.fsync(file.fileno())

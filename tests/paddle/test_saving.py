@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import jaxopt_pd as jpd
+from jaxopt_pd.paddle import _decimals
 from tests.helpers import REFERENCE, assert_close, assert_identical, normal, recordings
 from tests.paddle.test_loading import KEY, ROWS, TX, load_event
 
@@ -74,6 +75,21 @@ def test_a_whole_model_gives_its_table_exactly_with_the_powers_of_its_adam(tmp_p
         np.float32(parts[4][4][[5, 7, 8]]),
         np.append(table.weight[2], table.embedding[2]),
     )
+
+
+def test_any_float32_reads_back_exactly():
+    words = np.random.default_rng(0).integers(2**32, size=100_000, dtype=np.uint32)
+    tens = np.float32(10.0 ** np.arange(-45, 39))
+    edges = [
+        tens,
+        np.nextafter(tens, 0),
+        np.nextafter(tens, np.inf),
+        [0, -0.0, -np.inf],
+    ]
+    numbers = np.concatenate([*edges, words.view(np.float32)], dtype=np.float32)
+    text = _decimals.as_text(numbers).tobytes().replace(b"\0", b"")
+    read, is_nan = np.array(text.split(), np.float32), np.isnan(numbers)
+    assert_identical((read[~is_nan], np.isnan(read)), (numbers[~is_nan], is_nan))
 
 
 def blank(tx=TX):

@@ -81,7 +81,7 @@ class Now(NamedTuple):
         )
         fixes = 1 / jnp.stack([1 - b1**t, 1 - b1 ** (t + 1), 1 - b2**t])
         logs = jnp.stack([log1, log2, fading])
-        return cls(in_two_words(count), rate, logs, fixes, reach)
+        return cls(in_two_words(count), rate, logs, fixes, jnp.asarray(reach))
 
 
 class Touch(NamedTuple):

@@ -89,7 +89,7 @@ def restore(folder: Folder, like: Tree, resized: Callable[[Shapes], Tree]) -> Tr
         }
         arrays: Any = manager.restore(number, args=ocp.args.StandardRestore(target))
 
-    def leaf(path: KeyPath, old: jax.Array) -> jax.Array:
+    def leaf(path: KeyPath, old: Any) -> jax.Array:
         new = arrays[_name(path)] if old.size else jnp.zeros(old.shape, old.dtype)
         return jax.random.wrap_key_data(new, dtype=old.dtype) if _is_key(old) else new
 

@@ -171,14 +171,12 @@ class Vocabulary(NamedTuple):
         check_growth(self, num_rows)
         return _grow(self, int(num_rows))
 
-    def _remove_in_use(
-        self, is_gone: jax.Array, is_in_use: jax.Array, wait: jax.Array
-    ) -> "Vocabulary":
-        """`remove`, after which rows still in use go to no id for `wait` calls.
+    def _remove_for_later(self, is_gone: jax.Array, wait: jax.Array) -> "Vocabulary":
+        """`remove`, after which the rows go to no id for `wait` calls.
 
         Their `last_seen` lies so far ahead, which is at most `PREFETCHED`.
         """
-        waits = (is_gone & is_in_use & self.is_held) | _waits(self, self.last_seen)
+        waits = (is_gone & self.is_held) | _waits(self, self.last_seen)
         until = self.calls + wait.astype(jnp.uint32)
         vocab = self._replace(last_seen=jnp.where(waits, until, self.last_seen))
         return _remove(vocab, is_gone)

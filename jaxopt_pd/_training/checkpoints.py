@@ -6,7 +6,7 @@ the one before. So a whole one is there at every moment.
 
 import os
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 Folder = str | os.PathLike[str]
 Shapes = Mapping[str, tuple[int, ...]]
 Tree = TypeVar("Tree")
-_FIX = "Restore into a TrainState of the model and the optimizer that were saved."
+_LABEL = np.ones((), bool)
+_FIX = "Restore into a TrainState of the same model, optimizer and keyed leaves."
 
 
 def _manager(folder: Folder, **options: Any) -> "ocp.CheckpointManager":
@@ -53,17 +54,20 @@ def _without_keys(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
 
 
-def save(folder: Folder, tree: object) -> None:
+def save(folder: Folder, tree: object, labels: Sequence[str]) -> None:
+    """`labels` name facts about the tree that a restore must find to hold too."""
     import orbax.checkpoint as ocp
 
     with _manager(folder, max_to_keep=1, cleanup_tmp_directories=True) as manager:
-        arrays = _arrays(_without_keys(tree))
+        arrays = _arrays(_without_keys(tree)) | dict.fromkeys(labels, _LABEL)
         manager.save(
             (manager.latest_step() or 0) + 1, args=ocp.args.StandardSave(arrays)
         )
 
 
-def restore(folder: Folder, like: Tree, resized: Callable[[Shapes], Tree]) -> Tree:
+def restore(
+    folder: Folder, like: Tree, labels: Sequence[str], resized: Callable[[Shapes], Tree]
+) -> Tree:
     """`resized` gives the types that `like` would have, from the stored shapes."""
     import orbax.checkpoint as ocp
 
@@ -77,7 +81,7 @@ def restore(folder: Folder, like: Tree, resized: Callable[[Shapes], Tree]) -> Tr
         stored = dict(stored.tree)
         shapes = {name: tuple(x.shape) for name, x in stored.items()}
         wanted = _arrays(jax.eval_shape(_without_keys, resized(shapes)))
-        _check(stored, wanted)
+        _check(stored, wanted | dict.fromkeys(labels, _LABEL))
         places = {
             name: getattr(x, "sharding", None) for name, x in _arrays(like).items()
         }
@@ -87,6 +91,7 @@ def restore(folder: Folder, like: Tree, resized: Callable[[Shapes], Tree]) -> Tr
             )
             for name, x in wanted.items()
         }
+        target |= dict.fromkeys(labels, _LABEL)
         arrays: Any = manager.restore(number, args=ocp.args.StandardRestore(target))
 
     def leaf(path: KeyPath, old: Any) -> jax.Array:

@@ -36,12 +36,12 @@ class Backlog(NamedTuple):
         return Backlog(batches, jnp.where(batches > 0, steps, 0))
 
     def may_use(self, vocab: Vocabulary) -> jax.Array:
-        """For each row, whether a gradient for it may be still to come."""
+        """For each row, whether one of these batches may hold its id."""
         return (self.batches > 0) & _arrays.in_range(vocab.idle, self.steps + 1)
 
     def forget(self, vocab: Vocabulary, is_gone: jax.Array) -> Vocabulary:
-        """No other id gets a row before the gradients that were meant for it are in."""
-        return vocab._remove_in_use(is_gone, self.may_use(vocab), self.batches)
+        """No id gets the rows before these batches, which may sample any, are done."""
+        return vocab._remove_for_later(is_gone, self.batches)
 
 
 @jax.jit

@@ -20,7 +20,9 @@ class Keyed:
     Attributes:
         name: Of the vocabulary. Leaves with one name share it, and have equal lengths.
         init: `init(key, (1, *row_shape), dtype)` makes a new id's row, as the
-            initializers of JAX and Flax do.
+            initializers of JAX and Flax do. One that scales by the first axis, such as
+            `lecun_normal`, sees a single row. Give a `FeatureTable` zeros, or each id
+            starts with a vector that it has not earned.
     """
 
     name: str

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _trees, _xla
 from jaxopt_pd._ctr import lifecycle
 from jaxopt_pd._ctr.optimizer import CtrState
+from jaxopt_pd._ctr.stats import is_ctr
 from jaxopt_pd._ctr.table import is_table
 from jaxopt_pd._ids import vocabulary
 from jaxopt_pd._ids.vocabulary import Vocabulary
@@ -98,7 +99,8 @@ class TrainState:
             vocabularies: By name, those that are not to start empty, such as from
                 `paddle.load_table` or a plan's `select_ids`. Their ids keep the rows
                 that they have in `params`.
-            opt_state: By default `tx.init(params)`.
+            opt_state: By default `tx.init(params)`. It may also be the state of the one
+                `ctr_optimizer` in `tx`, as `paddle.load_table` gives it.
         """
         if not isinstance(tx, optax.GradientTransformation):
             raise TypeError(f"tx must be an optax.GradientTransformation, got {tx!r}.")
@@ -106,25 +108,15 @@ class TrainState:
         tables = keying.tables_by_name(keyed, params)
         counts = keying.by_name("min_count", min_count, tables)
         keying.check_names("vocabularies", vocabularies or {}, tables)
-        each = dict(vocabularies or {})
-        for name, (table, *_) in tables.items():
-            num_rows = len(table.of(params))
-            if name not in each:
-                each[name] = Vocabulary.empty(num_rows, min_count=counts.get(name, 1))
-            elif (
-                not isinstance(each[name], Vocabulary)
-                or len(each[name].ids) != num_rows
-            ):
-                got = jax.tree.map(jnp.shape, getattr(each[name], "ids", each[name]))
-                raise ValueError(
-                    f"vocabularies[{name!r}] must be a Vocabulary of {num_rows} rows,"
-                    f" as {table.column} has, got ids of shape {got}. Size the table by"
-                    " len(vocabulary.ids)."
-                )
-        if opt_state is None:
-            opt_state = tx.init(params)
-        else:
-            opt_state = matching.checked(opt_state, jax.eval_shape(tx.init, params))
+        each = {
+            name: _vocabulary(
+                name, len(own[0].of(params)), counts.get(name, 1), vocabularies or {}
+            )
+            for name, own in tables.items()
+        }
+        opt_state = (
+            tx.init(params) if opt_state is None else _adopted(opt_state, tx, params)
+        )
         return cls(
             params,
             jax.tree.map(_as_array, opt_state),
@@ -156,7 +148,7 @@ class TrainState:
 
         A new row has fresh optimizer state, and weights that depend only on the key,
         the leaf and the id. Read the rows from the `params` of the state that this
-        returns. Batches may be assigned up to 16 steps ahead of their gradients.
+        returns. Call it for each step, up to 16 steps ahead of that step.
 
         Args:
             packed: From `pack_ids`, of any shape, by the name of their vocabulary.
@@ -233,8 +225,8 @@ class TrainState:
     ) -> "TrainState":
         """Forgets ids. It costs a pass over the vocabularies, and touches no table.
 
-        An id that returns starts afresh. If a batch with a forgotten id still awaits
-        its step, that row goes to no other id until then.
+        An id that returns starts afresh. While batches that have been assigned await
+        their steps, the freed rows go to no other id.
 
         Args:
             max_idle: Forgets the ids that `assign` has not seen in so many steps. One
@@ -243,6 +235,11 @@ class TrainState:
         """
         if max_idle is None and keep is None:
             raise ValueError("evict needs max_idle or keep, got None for both.")
+        if self._holds(PrivateState, PlannedState):
+            raise ValueError(
+                "evict is refused with a private optimizer: find keeps no id from going"
+                " idle, and none could return. Choose fewer ids with select_ids."
+            )
         state, limits = (
             self,
             [
@@ -319,7 +316,8 @@ class TrainState:
         leaves and the "unknown" rows belong to no id, and are not in a delta.
 
         Args:
-            full: Whether to list the ids that have not changed too.
+            full: Whether to list the ids that have not changed too, as you must after
+                replacing the params by hand.
 
         Returns:
             `(delta, state)`. `delta[name]` is a `pyarrow.Table` with each id once, in
@@ -351,18 +349,20 @@ class TrainState:
                 f"state must be that of one device, got a stack of {len(self.step)}."
                 " Take one replica: jax.tree.map(lambda x: x[0], state)."
             )
-        checkpoints.save(folder, self)
+        checkpoints.save(folder, self, self._labels())
 
     def restore(self, folder: checkpoints.Folder) -> "TrainState":
         """The state that `save` left in `folder`, with tables of the saved lengths.
 
-        The optimizer, the initializers and the devices are those of this state.
+        The optimizer, the initializers and the devices are those of this state. All
+        numbers are the saved ones, `min_count` too.
 
         Raises:
             FileNotFoundError: If the folder holds no checkpoint.
-            ValueError: If it is of another model or optimizer. It names the leaf.
+            ValueError: If its leaves are not those of this model and optimizer, or
+                are keyed in another way. It names the leaf.
         """
-        return checkpoints.restore(folder, self, self._resized)
+        return checkpoints.restore(folder, self, self._labels(), self._resized)
 
     def __repr__(self) -> str:
         each = "".join(
@@ -385,6 +385,13 @@ class TrainState:
             _changes=self._changes | {name: changes or self._changes[name]},
             _backlogs=self._backlogs | {name: backlog or self._backlogs[name]},
         )
+
+    def _labels(self) -> list[str]:
+        return [
+            f"keyed.{name}.{_trees.dotted(table.path)}"
+            for name, tables in self._keyed
+            for table in tables
+        ]
 
     def _holds(self, *kinds: type) -> bool:
         return any(isinstance(x, kinds) for x in layout.named_tuples(self.opt_state))
@@ -423,6 +430,45 @@ class TrainState:
         params = tree.unflatten(leaves)
         opt_state = jax.eval_shape(self.tx.init, params)
         return dataclasses.replace(state, params=params, opt_state=opt_state)
+
+
+def _vocabulary(
+    name: str, num_rows: int, min_count: int, given: Mapping[str, Vocabulary]
+) -> Vocabulary:
+    if name not in given:
+        return Vocabulary.empty(num_rows, min_count=min_count)
+    vocab = given[name]
+    if not isinstance(vocab, Vocabulary) or len(vocab.ids) != num_rows:
+        got = (
+            f"{len(vocab.ids)} rows"
+            if isinstance(vocab, Vocabulary)
+            else type(vocab).__name__
+        )
+        raise ValueError(
+            f"vocabularies[{name!r}] must be a Vocabulary of {num_rows} rows, as its"
+            f" tables have, got {got}. Size them by len(vocabulary.ids)."
+        )
+    if min_count == 1:
+        return vocab
+    blank = Vocabulary.empty(num_rows, min_count=min_count)
+    return vocab._replace(min_count=blank.min_count, sketch=blank.sketch)
+
+
+def _adopted(
+    given: optax.OptState, tx: optax.GradientTransformation, params: optax.Params
+) -> optax.OptState:
+    """That of a show/click table alone takes its place in that of the whole model."""
+    expected = jax.eval_shape(tx.init, params)
+    places = list(filter(is_ctr, layout.named_tuples(expected)))
+    if is_ctr(given) and len(places) == 1:
+        leaves, tree = jax.tree.leaves(given), jax.tree.structure(places[0])
+        if len(leaves) == tree.num_leaves:
+            given = jax.tree.map(
+                lambda x: tree.unflatten(leaves) if is_ctr(x) else x,
+                tx.init(params),
+                is_leaf=is_ctr,
+            )
+    return matching.checked(given, expected)
 
 
 def _as_array(x: Any) -> jax.Array:

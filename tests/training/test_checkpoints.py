@@ -107,6 +107,16 @@ def test_another_model_or_optimizer_is_named(tmp_path, params, tx, message):
         state.restore(tmp_path)
 
 
+def test_leaves_that_are_keyed_in_another_way_are_named(tmp_path):
+    def make(*names):
+        keyed = [jpd.Keyed(name, NORMAL) for name in names]
+        return jpd.TrainState.create([jnp.zeros(4), jnp.zeros(4)], ADAMW, keyed=keyed)
+
+    make("user", "item").save(tmp_path)
+    with pytest.raises(ValueError, match=r"has nothing for keyed\.item\.0"):
+        make("item", "user").restore(tmp_path)
+
+
 @pytest.mark.parametrize("name", ["", "absent"])
 def test_a_folder_without_a_checkpoint(tmp_path, name):
     with pytest.raises(FileNotFoundError, match="must hold a checkpoint"):

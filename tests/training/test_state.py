@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 import jaxopt_pd as jpd
 from tests.conformance.test_devices import mesh_of
-from tests.helpers import assert_close, assert_identical, temp_bytes
+from tests.helpers import REFERENCE, assert_close, assert_identical, temp_bytes
 from tests.training import runs
 from tests.training.runs import ADAMW, CTR, NORMAL, batch, by_id, create, train
 
@@ -160,6 +160,27 @@ def test_shrink_spares_the_ids_of_a_batch_that_awaits_its_step():
     assert_identical(state.find({"item": jpd.pack_ids([7, 9])}), rows)
 
 
+def test_a_sampled_row_that_is_evicted_trains_no_other_id():
+    state = train(create(num_rows=64), [0, 1])
+    _, state = state.assign({"item": jpd.pack_ids([7])})
+    drawn = state.vocabularies["item"].sample(jax.random.key(0), 200)
+    rows, _ = state.evict(max_idle=0).assign({"item": jpd.pack_ids([8, 9])})
+    assert rows["item"].min() >= 0
+    assert not np.isin(rows["item"], drawn).any()
+
+
+def test_a_loaded_table_joins_a_larger_model():
+    folder = REFERENCE / "table_ctr_adagrad/event22_save0"
+    table, loaded, vocab = jpd.paddle.load_table(folder, CTR, dim=8, num_rows=40)
+    params = {"table": table, "tower": jnp.ones(3)}
+    tx = jpd.partition({"table": CTR, "tower": optax.adam(0.1)}, {x: x for x in params})
+    options = {"vocabularies": {"item": vocab}, "opt_state": loaded, "min_count": 2}
+    state = jpd.TrainState.create(params, tx, keyed={"table": KEYED}, **options)
+    assert_identical(jpd.feature_stats(state.opt_state), jpd.feature_stats(loaded))
+    rows, _ = state.assign({"item": jpd.pack_ids([43, 1, 2, 2])})
+    assert (rows["item"] >= 0).tolist() == [True, False, True, True]
+
+
 def test_a_stock_flax_model_with_a_dense_optimizer():
     class Model(nn.Module):
         @nn.compact
@@ -218,6 +239,8 @@ def test_a_private_run_finds_chosen_ids_and_assigns_none(tmp_path):
 
     with pytest.raises(ValueError, match=r"private optimizer.*vocabularies="):
         state.assign({"item": batch(0)[0]})
+    with pytest.raises(ValueError, match="evict is refused"):
+        state.evict(max_idle=2)
     for data, mask in plan.batches(state.opt_state, data=batch(0, 100)):
         state = step(state, *data, mask)
     state.save(tmp_path)

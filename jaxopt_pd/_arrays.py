@@ -89,6 +89,15 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
+def split_only_first(x: jax.Array) -> jax.Array:
+    """`replicated`, but for the first axis."""
+    if (sharding := explicit_sharding(x)) is None:
+        return x
+    return jax.sharding.reshard(
+        x, sharding.update(spec=PartitionSpec(sharding.spec[0]))
+    )
+
+
 def on_mesh_of(other: jax.Array, x: jax.Array) -> jax.Array:
     """Moves `x` between the explicit and the automatic view of a mesh.
 

@@ -1,7 +1,7 @@
 """In place of `flax.nnx.grad`: `from jaxopt_pd import nnx`. It needs Flax."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -13,7 +13,11 @@ __all__ = ["grad", "value_and_grad"]
 
 
 def value_and_grad(
-    fun: Callable[..., Any], has_aux: bool = False, *, tables: object = None
+    fun: Callable[..., Any],
+    has_aux: bool = False,
+    *,
+    tables: object = None,
+    row_axis: Hashable | None = None,
 ) -> Callable[..., tuple[Any, nnx.State]]:
     """Like `flax.nnx.value_and_grad`, but a table's gradient is a `SparseRows`.
 
@@ -53,7 +57,7 @@ def value_and_grad(
             ]
             return value, (aux, nnx.from_flat_state(changed))
 
-        differentiate = jpd.value_and_grad(loss, True, tables=tables)
+        differentiate = jpd.value_and_grad(loss, True, tables=tables, row_axis=row_axis)
         (value, (aux, changed)), grads = differentiate(
             params.get(0, nnx.State({})), rest
         )
@@ -64,7 +68,11 @@ def value_and_grad(
 
 
 def grad(
-    fun: Callable[..., Any], has_aux: bool = False, *, tables: object = None
+    fun: Callable[..., Any],
+    has_aux: bool = False,
+    *,
+    tables: object = None,
+    row_axis: Hashable | None = None,
 ) -> Callable[..., Any]:
     """Like `flax.nnx.grad`, but a table's gradient is a `SparseRows`.
 
@@ -75,12 +83,13 @@ def grad(
         fun: Takes a module first, and returns a scalar.
         has_aux: Whether `fun` returns `(loss, aux)`.
         tables: As for `jaxopt_pd.grad`, whose params are `nnx.state(model, nnx.Param)`.
+        row_axis: As for `jaxopt_pd.grad`.
 
     Returns:
         A function with the arguments of `fun` that gives `grads`, or `(grads, aux)`.
         The gradient is by the `nnx.Param` variables, for `nnx.Optimizer.update`.
     """
-    both = value_and_grad(fun, has_aux, tables=tables)
+    both = value_and_grad(fun, has_aux, tables=tables, row_axis=row_axis)
 
     @functools.wraps(fun)
     def wrapped(model: nnx.Module, /, *args: object, **kwargs: object) -> object:

@@ -70,13 +70,21 @@ def run(
             else:
                 followed = view.follow(eqn)
                 results = [followed] if followed else _bind(eqn, operands)
-        if (
-            path in perturbations
-        ):  # JAX gathers from an explicit mesh under automatic axes.
-            back = functools.partial(_arrays.on_mesh_of, perturbations[path])
+        if path in perturbations:
+            back = functools.partial(_placed_like, perturbations[path])
             saved[path] = jax.tree.map(back, saved[path])
         env.update(zip(eqn.outvars, results, strict=True))
     return jaxprs.values_of(jaxpr.outvars, env), saved
+
+
+def _placed_like(perturbation: jax.Array, residual: jax.Array) -> jax.Array:
+    """JAX gathers from an explicit mesh under automatic axes. This comes back."""
+    sharding = _arrays.explicit_sharding(perturbation)
+    if sharding and residual.shape[:1] == perturbation.shape[:1]:
+        return jax.sharding.reshard(
+            residual, sharding.update(spec=jax.P(sharding.spec[0]))
+        )
+    return _arrays.on_mesh_of(perturbation, residual)
 
 
 def _bind(eqn: core.JaxprEqn, operands: Sequence[Value]) -> list[Value]:
@@ -177,7 +185,10 @@ def _rebuild(
         residuals = use.read.blank(
             perturbation.shape[: perturbation.ndim - use.read.perturbation.ndim]
         )
-        return {name: _arrays.vary(x, use.axes) for name, x in residuals.items()}
+        return {
+            name: _placed_like(perturbation, _arrays.vary(x, use.axes))
+            for name, x in residuals.items()
+        }
 
     def enter(
         branch: int, inputs: Sequence[Value], perturbations: Perturbations

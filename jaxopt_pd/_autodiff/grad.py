@@ -1,14 +1,14 @@
 """Sparse gradients of unchanged models."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from jaxopt_pd import _checks, _trees
+from jaxopt_pd import _checks, _kernels, _trees
 from jaxopt_pd._autodiff import advice
 from jaxopt_pd._autodiff.microbatches import Arguments, Differentiated, mean_of_pieces
 from jaxopt_pd._autodiff.perturbed import Perturbation, PerturbedLoss
@@ -25,6 +25,7 @@ def value_and_grad(
     *,
     tables: object = None,
     microbatches: int = 1,
+    row_axis: Hashable | None = None,
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad`, but a table's gradient is a `SparseRows`.
 
@@ -44,7 +45,9 @@ def value_and_grad(
     def wrapped(
         params: optax.Params, /, *args: object, **kwargs: object
     ) -> tuple[object, optax.Updates]:
-        differentiate = functools.partial(_differentiate, fun, has_aux, tables, params)
+        differentiate = functools.partial(
+            _differentiate, fun, has_aux, tables, row_axis, params
+        )
 
         def aux_of(batch: Arguments) -> object:
             return fun(params, *batch[0], **batch[1])[1]
@@ -67,6 +70,7 @@ def _differentiate(
     fun: Callable[..., object],
     has_aux: bool,
     tables: object,
+    row_axis: Hashable | None,
     params: optax.Params,
     batch: Arguments,
 ) -> Differentiated:
@@ -87,12 +91,13 @@ def _differentiate(
         _check_table(loss.program, i, names[i])
     if chosen:
         refuse_wide_integers(batch)
-    value, aux, gradients, token = loss.differentiate(is_table)
+    routes = {i: _kernels.Route.of(leaves[i], row_axis) for i in chosen}
+    value, aux, gradients, token = loss.differentiate(is_table, routes=routes)
     keys = [()] * len(leaves)
     for i in chosen:
         keys[i] = tuple(perturbation.listed_ids for perturbation in gradients[i])
         found = as_parts(gradients[i], leaves[i])
-        gradients[i] = sparse_rows.from_parts(found, len(leaves[i]), token)
+        gradients[i] = sparse_rows.from_parts(found, len(leaves[i]), token, routes[i])
     return value, aux, tree.unflatten(sparse_rows.with_repeats(gradients, keys))
 
 
@@ -102,6 +107,7 @@ def grad(
     *,
     tables: object = None,
     microbatches: int = 1,
+    row_axis: Hashable | None = None,
 ) -> Callable[..., Any]:
     """Like `jax.grad` by the first argument, but a table's gradient is a `SparseRows`.
 
@@ -123,6 +129,9 @@ def grad(
             gradients. A scalar goes to each piece, and a key is split among them.
             Arrays of `aux` are joined if they have an axis of examples, and otherwise
             averaged.
+        row_axis: The automatic mesh axis, or a tuple of them, that splits the rows of
+            the tables. Each id then goes only to the device that owns its row. On
+            explicit axes a table's type says so, and this is not needed.
 
     Returns:
         A function with the arguments of `fun` that gives `grads`, or `(grads, aux)`.
@@ -133,7 +142,9 @@ def grad(
         >>> grads.ids.tolist(), grads.values.shape
         ([7, 3], (2, 4))
     """
-    both = value_and_grad(fun, has_aux, tables=tables, microbatches=microbatches)
+    both = value_and_grad(
+        fun, has_aux, tables=tables, microbatches=microbatches, row_axis=row_axis
+    )
 
     @functools.wraps(fun)
     def wrapped(params: optax.Params, /, *args: object, **kwargs: object) -> object:

@@ -86,8 +86,13 @@ def bind(eqn: core.JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def _stand_in_for(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    is_routed = eqn.primitive is _kernels.routed.fetch_p
+    return eqn.params["definition"] if is_routed else _kernels.stand_in_for(eqn)
+
+
 def is_inlined(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name in _borrowed.CALLS or bool(_kernels.stand_in_for(eqn))
+    return eqn.primitive.name in _borrowed.CALLS or bool(_stand_in_for(eqn))
 
 
 def bodies(eqn: core.JaxprEqn) -> Sequence[Body]:
@@ -95,7 +100,7 @@ def bodies(eqn: core.JaxprEqn) -> Sequence[Body]:
     name, params = _borrowed.operation(eqn)
     if name == "cond" and not params.get("branches_platforms"):
         return params["branches"]
-    if definition := _kernels.stand_in_for(eqn):
+    if definition := _stand_in_for(eqn):
         return [definition]
     if is_inlined(eqn) or name in ("scan", _borrowed.REMAT):
         return [params.get("jaxpr") or params["call_jaxpr"]]

@@ -52,6 +52,7 @@ def mean_of_pieces(
     stacks, rebuild, size = _stacks_of(batch, count)
     leaves, tree = jax.tree.flatten(params)
     keys: list[Hashable] = [None] * len(leaves)  # equal for leaves that share ids
+    routes: dict[int, _kernels.Route | None] = {}
     first_aux: list[object] = []
 
     def piece(arrays: list[jax.Array]) -> _Piece:
@@ -63,11 +64,12 @@ def mean_of_pieces(
                 result.summed[i] = _arrays.widen(gradient)
                 continue
             keys[i] = sparse_rows.key_of_ids(gradient)
+            routes[i] = sparse_rows.route_of(gradient)
             each = sparse_rows.parts_of(gradient)
             parts = tuple(x if isinstance(x, Bags) else x.entries() for x in each)
             result.tokens[:] = [sparse_rows.shortcuts_of(gradient).token]
             numbers = sum(entries.sample(part).size for part in parts)
-            if count * numbers > 2 * jnp.size(leaves[i]):
+            if count * numbers > 2 * jnp.size(leaves[i]) and not routes[i]:
                 result.summed[i] = _in_full(gradient, parts)
             else:
                 result.kept[i] = parts
@@ -78,8 +80,10 @@ def mean_of_pieces(
 
     def mean(i: int) -> jax.Array | SparseRows:
         if i in total.kept:
-            parts = jax.tree.map(_join, total.kept[i])
-            return sparse_rows.from_parts(parts, len(leaves[i]), token) / count
+            parts = jax.tree.map(functools.partial(_join, routes[i]), total.kept[i])
+            return (
+                sparse_rows.from_parts(parts, len(leaves[i]), token, routes[i]) / count
+            )
         summed, dtype = total.summed[i], jnp.result_type(leaves[i])
         if not isinstance(summed, _Table):
             return (summed / count).astype(dtype)
@@ -152,7 +156,9 @@ def _cut(x: jax.Array, count: int) -> jax.Array:
     return jnp.reshape(x, shape, out_sharding=sharding)
 
 
-def _join(stack: jax.Array) -> jax.Array:
+def _join(route: _kernels.Route | None, stack: jax.Array) -> jax.Array:
+    if route:  # The entries of each device stay there.
+        return route.flat(jnp.swapaxes(stack, 0, 1), 2)
     return lax.collapse(_arrays.replicated(stack), 0, 2)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _borrowed, _checks, _xla
+from jaxopt_pd import _arrays, _borrowed, _checks, _kernels, _xla
 from jaxopt_pd._autodiff import dataflow, dense_fallback, evaluate
 from jaxopt_pd._autodiff.program import Program
 from jaxopt_pd._autodiff.reads import DenseLookup, Lookup, Product, Residuals
@@ -95,11 +95,13 @@ class PerturbedLoss:
 
         self._traced = jax.make_jaxpr(flat)(self._leaves)
 
-    def _zero_perturbation(self, use: Use) -> jax.Array:
+    def _zero_perturbation(self, use: Use, route: _kernels.Route | None) -> jax.Array:
         assert use.read is not None
         zero = jnp.zeros(
             use.loops + use.read.perturbation.shape, use.read.perturbation.dtype
         )
+        if route and not use.loops and getattr(use.read, "ids_shape", ()):
+            zero = route.spread(zero)
         return _arrays.vary(_arrays.on_mesh_of(self._leaves[use.leaf], zero), use.axes)
 
     def differentiate(
@@ -107,6 +109,7 @@ class PerturbedLoss:
         perturbed: Sequence[bool],
         fetch: Mapping[int, Fetch] | None = None,
         *,
+        routes: Mapping[int, _kernels.Route | None],
         per_example: bool = False,
     ) -> Derivative:
         """`fetch` replaces the function that reads the rows of some leaves."""
@@ -119,7 +122,13 @@ class PerturbedLoss:
         uses = {use.path: use for i in chosen for use in reads[i]}
         located = uses | {u.gather_path: u for u in uses.values() if u.gather_path}
         views = {
-            i: View(i, self._leaves[i], fetch=fetch.get(i), is_shared=per_example)
+            i: View(
+                i,
+                self._leaves[i],
+                fetch=fetch.get(i),
+                is_shared=per_example,
+                route=routes.get(i),
+            )
             for i in chosen
         }
         dense = {i: x for i, x in enumerate(self._leaves) if i not in views}
@@ -143,7 +152,12 @@ class PerturbedLoss:
             # at the scale that pmean expects.
             return _arrays.vary(outputs[0], self._axes), (outputs, saved)
 
-        zeros = {path: self._zero_perturbation(use) for path, use in uses.items()}
+        zeros = {
+            path: self._zero_perturbation(
+                use, None if per_example else routes.get(use.leaf)
+            )
+            for path, use in uses.items()
+        }
         gradient = jax.grad(perturbed_loss, argnums=(0, 1), has_aux=True)
         (by_leaf, by_perturbation), ((loss, *computed), saved) = gradient(dense, zeros)
 

@@ -5,7 +5,6 @@ part that we want. Each also leaves *residuals*, the other half of the gradient.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping
 
@@ -20,6 +19,13 @@ from jaxopt_pd._rows import parts
 
 _Mode = lax.GatherScatterMode
 Residuals = dict[str, jax.Array]
+
+
+def _perturbed(rows: jax.Array, perturbation: jax.Array) -> jax.Array:
+    """On explicit axes, the two may be split in different ways."""
+    if _arrays.explicit_sharding(perturbation):
+        perturbation = jax.sharding.reshard(perturbation, jax.typeof(rows).sharding)
+    return rows + perturbation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +82,7 @@ class Lookup:
         """The gather's result."""
         starts = _checks.ids(starts)
         residuals = self.residuals(starts)
-        rows = (view.fetch or _kernels.read)(
-            view.array, residuals["read_ids"]
-        ) + perturbation
+        rows = _perturbed(view.read(residuals["read_ids"]), perturbation)
         if self.mode == _Mode.FILL_OR_DROP:
             fill = np.asarray(self.fill, rows.dtype)
             rows = _arrays.where_rows(residuals["ids"] >= 0, rows, fill)
@@ -182,10 +186,12 @@ class BagLookup(Lookup):
         before, length, after = map(math.prod, self._axes)
         before *= math.prod(gradient.shape[: gradient.ndim - self.perturbation.ndim])
         ids, weights = (
-            _arrays.replicated(residuals[name]).reshape(before, length, after)
+            _arrays.split_only_first(residuals[name]).reshape(before, length, after)
             for name in ("ids", "weights")
         )
-        is_read = _arrays.replicated(residuals["read_ids"]).reshape(ids.shape) >= 0
+        is_read = (
+            _arrays.split_only_first(residuals["read_ids"]).reshape(ids.shape) >= 0
+        )
         vectors = gradient.reshape(before, after, *self.table.shape[1:])
         bags = parts.Bags(ids, weights if self.is_weighted else is_read, vectors)
         return bags if parts.shares_vectors([bags]) else bags.entries()
@@ -207,24 +213,23 @@ class BagLookup(Lookup):
             return lax.collapse(x, x.ndim - len(self.summed))
 
         ids, factors = jax.tree.map(bags_last, (residuals["read_ids"], weights))
-        if view.fetch is None:
+        if view.fetch is None and view.route is None:
             sums = _kernels.pool(
                 view.array, ids, factors, *offsets, fill=fill, casts=view.casts
             )
         else:
-            fetch = functools.partial(view.fetch, view.array)
 
             def read(ids: jax.Array) -> jax.Array:
-                return view.cast(_arrays.where_rows(ids >= 0, fetch(ids), fill))
+                return view.cast(_arrays.where_rows(ids >= 0, view.read(ids), fill))
 
             # This is one example's bag, of a batch whose size is not known here.
-            is_long = _kernels.is_worth_chunks(
+            is_long = view.route is None and _kernels.is_worth_chunks(
                 64 * ids.size, _arrays.row_size(self.table)
             )
             sums = _kernels.pool_from(read, ids, factors, *offsets, by_column=is_long)
         weights = jnp.asarray(1 if weights is None else weights, self._weight_type)
         residuals["weights"] = jnp.where(residuals["read_ids"] >= 0, weights, 0)
-        return sums + view.cast(perturbation).astype(sums.dtype), residuals
+        return _perturbed(sums, view.cast(perturbation).astype(sums.dtype)), residuals
 
 
 @dataclasses.dataclass(frozen=True)

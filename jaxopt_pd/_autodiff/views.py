@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_pd import _arrays, _borrowed
+from jaxopt_pd import _arrays, _borrowed, _kernels
 from jaxopt_pd._autodiff import jaxprs
 from jaxopt_pd._autodiff.jaxprs import type_of
 
@@ -22,7 +22,7 @@ Fetch = jax.tree_util.Partial  # From the stored table and some ids, to their ro
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["array", "fetch", "copy"],
-    meta_fields=["leaf", "casts", "transposed", "is_shared"],
+    meta_fields=["leaf", "casts", "transposed", "is_shared", "route"],
 )
 @dataclasses.dataclass(frozen=True)
 class View:
@@ -40,6 +40,7 @@ class View:
     fetch: Fetch | None = None
     copy: jax.Array | None = None
     is_shared: bool = False
+    route: _kernels.Route | None = None
 
     @staticmethod
     def keeps_rows(eqn: core.JaxprEqn) -> bool:
@@ -47,6 +48,12 @@ class View:
         if eqn.primitive.name == "convert_element_type":
             return jnp.issubdtype(eqn.params["new_dtype"], jnp.floating)
         return eqn.primitive.name in _borrowed.RELABELS
+
+    def read(self, ids: jax.Array) -> jax.Array:
+        """Padding reads as anything."""
+        if self.fetch is not None:
+            return self.fetch(self.array, ids)
+        return _kernels.routed.read(self.array, ids, self.route)
 
     def cast(self, x: jax.Array) -> jax.Array:
         return functools.reduce(jnp.astype, self.casts, x)

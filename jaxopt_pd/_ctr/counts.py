@@ -80,6 +80,17 @@ class Batch(NamedTuple):
     counts: jax.Array  # shows and clicks
     slots: jax.Array | None
     tags: Tags  # from before the batch
+    route: _kernels.Route | None = None
+
+    @classmethod
+    def routed(
+        cls, seen: Impressions, ids: jax.Array, ledger: Ledger, route: _kernels.Route
+    ) -> "Batch":
+        given = ids, jnp.stack([seen.shows, seen.clicks], axis=-1), seen.slots
+        flat = jax.tree.map(lambda x: route.flat(x, ids.ndim), given)
+        ids, counts, slots = _kernels.routed.by_id(*flat, len(ledger.tags), route)
+        tags = Tags.unpack(_kernels.routed.read(ledger.tags, ids, route))
+        return cls(ids, counts, slots, tags, route)
 
     @classmethod
     def of(
@@ -102,7 +113,7 @@ def add_batch(
 ) -> tuple[Ledger, Admitted]:
     """`token` comes after every other read of the ledger."""
     ids = _xla.depend_on(token, batch.ids)
-    old = _kernels.gather(ledger.counts, ids)
+    old = _kernels.routed.read(ledger.counts, ids, batch.route)
     sums = compensated.add(old[:, :2], old[:, 2:], batch.counts)
     counts = jnp.concatenate(sums, axis=-1)
 
@@ -114,10 +125,8 @@ def add_batch(
     )
     if batch.slots is not None:
         tags = tags._replace(slot=batch.slots)
-    ledger = Ledger(
-        _kernels.put_distinct(ledger.counts, ids, counts),
-        _kernels.put_distinct(ledger.tags, ids, tags.pack()),
-    )
+    new = Ledger(counts, tags.pack())
+    ledger = _kernels.routed.put(ledger, ids, new, batch.route, is_distinct=True)
     return ledger, Admitted(jnp.where(earned, ids, -1), tags.evictions)
 
 

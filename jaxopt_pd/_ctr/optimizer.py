@@ -166,9 +166,7 @@ def table_optimizer(
                 check_gradient(path, part, param)
                 stages.check_before_a_rule(part)
             seen = _seen_by(impressions, path, len(tables))
-            shown = _as_read(_arrays.replicated(seen.ids).ravel(), gradient)
-            repeats = _repeats_of(shown, gradient.embedding, len(table.weight))
-            batches.append(counts.Batch.of(seen, repeats, ledger))
+            batches.append(_batch(seen, gradient, ledger))
         if scale_by_show:
             extra["grad_divisor"] = tree.unflatten(map(_shows, batches, tables))
 
@@ -185,7 +183,7 @@ def table_optimizer(
             kept = earned[i].embedding  # Its ids come from reading the ledger.
             token, least = False, threshold
             if isinstance(kept, SparseRows):
-                token = (sparse_rows.terms_of(kept).ids < 0).all()
+                token = sparse_rows.lists_any(kept, lambda ids: ids >= 0)
                 least = _threshold_for(batches[i].ids, kept, threshold)
             ledgers[i], admitted = counts.add_batch(
                 ledgers[i], batches[i], _pair(coefficients), least, token
@@ -277,13 +275,25 @@ def _takes_divisor(
     return any(0 in needed for needed in dataflow.ingredients(traced))
 
 
+def _batch(
+    seen: Impressions, grads: FeatureTable, ledger: counts.Ledger
+) -> counts.Batch:
+    shown = _as_read(seen.ids, grads)
+    if route := sparse_rows.route_of(grads.embedding):
+        return counts.Batch.routed(seen, shown, ledger, route)
+    shown = _arrays.replicated(shown).ravel()
+    return counts.Batch.of(
+        seen, _repeats_of(shown, grads.embedding, len(ledger.tags)), ledger
+    )
+
+
 def _as_read(ids: jax.Array, grads: FeatureTable) -> jax.Array:
     """A -1 counts for the last row, if that has a gradient and no id of its own."""
     last = layout.shape_of(grads.weight).shape[0] - 1
 
     def touches(gradient: jax.Array | SparseRows) -> jax.Array:
         if isinstance(gradient, SparseRows):
-            return (sparse_rows.terms_of(gradient).ids == last).any()
+            return sparse_rows.lists_any(gradient, lambda ids: ids == last)
         return (_kernels.gather(gradient, jnp.array([last])) != 0).any()
 
     is_read = (touches(grads.weight) | touches(grads.embedding)) & ~(ids == last).any()
@@ -332,6 +342,7 @@ def _with_new(
     That is drawn by the row's `packed` id if a `TrainState` gives those.
     """
     (num_rows, dim), names = table.shape, jax.tree.leaves(packed)
+    route = sparse_rows.route_of(step)
     applied = (
         sparse_rows.shortcuts_of(step).applied if isinstance(step, SparseRows) else None
     )
@@ -358,10 +369,12 @@ def _with_new(
             [admitted.evictions],
             num_rows=num_rows,
             repeats=repeats,
+            route=route,
         )
 
     # Were these one call, a use of the values would keep the table's write alive.
     ids, _, values = on_admitted()
+    ids = admitted.ids if route else ids  # They are the same, without an exchange.
     applied = applied and applied._replace(new=on_admitted(applied.new).tables[-1])
     if not isinstance(step, SparseRows):
         return entries.add_to(step, [Merged(ids, values)])
@@ -377,12 +390,17 @@ def _with_new(
 def _shows(batch: counts.Batch, table: FeatureTable) -> SparseRows:
     shows = batch.counts[:, 0]
     part = Merged(batch.ids, jnp.where(shows > 0, shows, 1))
-    return sparse_rows.from_parts([part], len(table.weight))
+    return sparse_rows.from_parts([part], len(table.weight), route=batch.route)
 
 
 def _drop_unearned(grads: FeatureTable, ledger: counts.Ledger) -> FeatureTable:
     def has_none(ids: jax.Array) -> jax.Array:
-        return counts.Tags.unpack(_kernels.read(ledger.tags, ids)).has_embedding == 0
+        return (
+            counts.Tags.unpack(
+                _kernels.routed.read(ledger.tags, ids, sparse_rows.route_of(gradient))
+            ).has_embedding
+            == 0
+        )
 
     gradient = grads.embedding
     if isinstance(gradient, SparseRows):

@@ -25,6 +25,8 @@ from jaxopt_pd._kernels.repeats import (
     if_aligned,
     running_count,
 )
+from jaxopt_pd._kernels.routing import operations as routed
+from jaxopt_pd._kernels.routing.route import Route
 from jaxopt_pd._kernels.row_update import update_rows
 from jaxopt_pd._kernels.sums import max_by, sum_by, sum_repeats
 from jaxopt_pd._kernels.tables import (
@@ -44,6 +46,7 @@ __all__ = [
     "Plus",
     "Pooled",
     "Repeats",
+    "Route",
     "RowFunction",
     "Updated",
     "Write",
@@ -67,6 +70,7 @@ __all__ = [
     "put_distinct",
     "put_many",
     "read",
+    "routed",
     "row_function_of",
     "running_count",
     "stand_in_for",

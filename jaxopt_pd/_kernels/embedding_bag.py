@@ -18,6 +18,8 @@ from jax.typing import DTypeLike
 from jaxopt_pd import _arrays
 from jaxopt_pd._kernels import bag_gradients, chunks, primitive, sums, tables
 from jaxopt_pd._kernels.compiled import calls, choice, derived
+from jaxopt_pd._kernels.routing import operations as routed
+from jaxopt_pd._kernels.routing.route import Route
 
 Read = Callable[[jax.Array], jax.Array]
 
@@ -89,7 +91,7 @@ def _columns(x: jax.Array) -> jax.Array:
 
 def _reader(table: jax.Array, fill: float | None, casts: tuple[DTypeLike, ...]) -> Read:
     def read(ids: jax.Array) -> jax.Array:
-        rows = tables.gather(table, ids, fill=fill)
+        rows = routed.fetch(table, ids, Route.of(table), fill=fill)
         return functools.reduce(jnp.astype, casts, rows)
 
     return read
@@ -156,7 +158,8 @@ def _on_a_cpu(
     row_size = math.prod(table.shape[1:])
     way = functools.partial(pool_at_once, **options)
     # For a loop or a kernel, XLA would compute all of a table that is itself computed.
-    if chunks.is_worth_chunks(ids.size, row_size) and ids.shape[-1] > 1:
+    is_long = chunks.is_worth_chunks(ids.size, row_size) and ids.shape[-1] > 1
+    if is_long and not Route.of(table):
         ways = (functools.partial(x, **options) for x in (_by_kernel, _in_pieces))
         way = choice.first_that_runs(context, *ways)
     return way
@@ -225,6 +228,9 @@ def _transpose(
     if offsets := weights[1:]:
         vectors = tables.gather(cotangent, bag_of_each(offsets[0], len(ids)))
         return [None, None, products(ids, vectors).astype(weights[0].aval.dtype), None]
+    if Route.of(table):
+        each = products(ids, jnp.expand_dims(cotangent, ids.ndim - 1))
+        return [None, None, each.astype(weights[0].aval.dtype)]
     columns = lax.map(lambda column: products(column, cotangent), _columns(ids))
     return [None, None, jnp.moveaxis(columns, 0, -1).astype(weights[0].aval.dtype)]
 

@@ -17,14 +17,16 @@ from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks
-from jaxopt_pd._kernels import blocks, primitive
+from jaxopt_pd import _arrays, _checks, _xla
+from jaxopt_pd._kernels import blocks, primitive, sums
 from jaxopt_pd._kernels.bag_gradients import Pooled
 from jaxopt_pd._kernels.blocks import Formula, Operands, Plus, Updated
 from jaxopt_pd._kernels.compiled import choice, derived
 from jaxopt_pd._kernels.compiled.derived import Input
 from jaxopt_pd._kernels.compiled.formulas import Role
-from jaxopt_pd._kernels.repeats import Repeats
+from jaxopt_pd._kernels.repeats import Repeats, find_repeats
+from jaxopt_pd._kernels.routing import retracing, rounds
+from jaxopt_pd._kernels.routing.route import Route
 from jaxopt_pd._types import TreeDef
 
 
@@ -38,6 +40,7 @@ def update_rows(
     num_rows: int,
     repeats: Repeats | None = None,
     token: ArrayLike = np.False_,
+    route: Route | None = None,
 ) -> Updated:
     """Runs `formula` once for each row that `ids` lists.
 
@@ -51,22 +54,56 @@ def update_rows(
         num_rows: Of each table.
         repeats: Those of the ids, if they have been found.
         token: No row is written before it is known.
+        route: With one, each row's owner runs `formula` on its own rows.
     """
-    ids, terms, extras, repeats = jax.tree.map(
-        _arrays.replicated, (ids, terms, list(per_entry), repeats)
-    )
     tables = [jnp.asarray(table) for table in tables]
-    given = Operands(ids, terms, extras, repeats, tables, jnp.asarray(token))
+    given = Operands(ids, terms, list(per_entry), repeats, tables, jnp.asarray(token))
+    if route is not None:
+        return _on_each_owner(formula, given, num_rows // route.owners, route)
+    given = Operands(*jax.tree.map(_arrays.replicated, given[:4]), *given[4:])
     # Outside jit, a formula that is made anew at each step would be compiled anew.
     if not _checks.is_tracing() or not ids.size:
         return blocks.at_once(formula, given, num_rows)
+    return _bind(formula, given, num_rows)
+
+
+def _on_each_owner(
+    formula: Formula, given: Operands, rows_each: int, route: Route
+) -> Updated:
+    traced, outputs = _trace(formula, given)
+
+    def on_device(
+        tables: list[jax.Array], entries: Any, consts: list[jax.Array]
+    ) -> tuple[list[Any], Any]:
+        first_row = jax.lax.axis_index(route.rows) * rows_each
+
+        def on_own_rows(rows: jax.Array, *rest: object) -> Any:
+            row = jax.tree.leaves((first_row + rows, rest))
+            return outputs.unflatten(retracing.run(traced.jaxpr, consts, *row))
+
+        own = Operands(*entries, None, tables, jnp.bool_(False))
+        ids, new, results = _bind(on_own_rows, own, rows_each, route)
+        return new, (ids, results)
+
+    entries = _xla.depend_on(given.token, given.ids), given.terms, given.per_entry
+    new, (ids, results) = route.run(
+        on_device, given.tables, entries, list(traced.consts)
+    )
+    return Updated(ids, new, results)
+
+
+def _bind(
+    formula: Formula, given: Operands, num_rows: int, route: Route | None = None
+) -> Updated:
     traced, outputs = _trace(formula, given)
     if axes := _arrays.axes_of((given, traced.consts)):
         given = jax.tree.map(lambda x: _arrays.vary(x, axes), given)
         traced, outputs = _trace(formula, given)
     arrays, inputs = jax.tree.flatten((given, traced.consts))
     wanted = (True,) * (1 + outputs.num_leaves)
-    update = _Update(_without_constants(traced), inputs, outputs, num_rows, wanted)
+    update = _Update(
+        _without_constants(traced), inputs, outputs, num_rows, wanted, route
+    )
     distinct, *rest = update_p.bind(*arrays, update=update)
     writes, results = outputs.unflatten(rest)
     new = [x.rows if isinstance(x, Plus) else x for x in writes]
@@ -105,6 +142,7 @@ class _Update:
         outputs: Of the formula.
         num_rows: Of each table.
         wanted: For the distinct ids, and for each output of the formula.
+        route: If given, the ids are of the whole table, and the tables one device's.
         is_pruned: Whether JAX has said what is wanted. In a loop it may not.
     """
 
@@ -113,6 +151,7 @@ class _Update:
     outputs: TreeDef
     num_rows: int
     wanted: tuple[bool, ...]
+    route: Route | None
     is_pruned: bool = False
 
     def kept(self, outputs: Sequence[Any]) -> tuple[list[Any], Any]:
@@ -191,9 +230,36 @@ def _by_kernel(*arrays: jax.Array, update: _Update) -> list[jax.Array]:
     return update.flat(Updated(distinct, writes, results))
 
 
+def _routed(*arrays: jax.Array, update: _Update) -> list[jax.Array]:
+    """The rounds are made only now, since JAX would prune nothing inside their loop."""
+    (given, consts), route = update.inputs.unflatten(arrays), update.route
+    assert route is not None
+    at_owner = dataclasses.replace(update, route=None)
+    writes, results = update.kept(range(update.outputs.num_leaves))
+    new = [x if x is None else t for t, x in zip(given.tables, writes, strict=True)]
+    outputs = jax.tree.structure((0 if update.wanted[0] else None, new, results))
+
+    def serve(new: list[Any], ids: jax.Array, sent: Any) -> tuple[list[Any], Any]:
+        now = [t if x is None else x for t, x in zip(given.tables, new, strict=True)]
+        operands = Operands(ids, *sent, None, now, given.token)
+        flat = update_p.bind(*jax.tree.leaves((operands, consts)), update=at_owner)
+        ids, new, results = outputs.unflatten(flat)
+        return new, (None if ids is None else ids >= 0, results)
+
+    found = find_repeats(given.ids, update.num_rows * route.owners)
+    totals = None if given.terms is None else sums.sum_repeats(given.terms, found)
+    new, (is_first, results) = rounds.exchange(
+        route, found.distinct, update.num_rows, (totals, given.per_entry), serve, new
+    )
+    ids = given.ids if is_first is None else jnp.where(is_first, given.ids, -1)
+    return update.flat(Updated(ids, new, results))
+
+
 def _on_a_cpu(
     context: mlir.LoweringRuleContext, *, update: _Update
 ) -> Callable[..., list[jax.Array]]:
+    if update.route:
+        return functools.partial(_routed, update=update)
     plain = functools.partial(_in_blocks, blocks.in_rounds, update=update)
     compiled = functools.partial(_by_kernel, update=update)
     return choice.first_that_runs(context, compiled, plain)
@@ -203,6 +269,12 @@ def _on_an_accelerator(
     context: mlir.LoweringRuleContext, *, update: _Update
 ) -> Callable[..., list[jax.Array]]:
     return functools.partial(_definition, update=update)
+
+
+def _definition(*arrays: jax.Array, update: _Update) -> list[jax.Array]:
+    if update.route:
+        return _routed(*arrays, update=update)
+    return _in_blocks(blocks.at_once, *arrays, update=update)
 
 
 def _result_types(*types: Any, update: _Update) -> list[jax.core.ShapedArray]:
@@ -228,7 +300,6 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | No
     )
 
 
-_definition = functools.partial(_in_blocks, blocks.at_once)
 update_p = primitive.define(
     "update_rows",
     multiple_results=True,

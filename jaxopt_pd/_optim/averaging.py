@@ -4,6 +4,7 @@ Between its updates a row is constant, so its average nears it by the product of
 decays since. A clock sums their logarithms, and each row notes when it last caught up.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -136,18 +137,21 @@ def _catch_up(
             *map(scatter, stored, stored.caught_up(table, clock))
         )
     shortcuts, terms = sparse_rows.shortcuts_of(update), sparse_rows.terms_of(update)
-    stored, token = _on_rows(table, clock, stored, terms.ids, terms.repeats)
+    stored, token = _on_rows(
+        table, clock, stored, terms.ids, terms.repeats, terms.route
+    )
     changes = {"repeats": shortcuts.repeats, "token": token | shortcuts.token}
     return sparse_rows.with_parts(update, shortcuts.parts, **changes), stored
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="route")
 def _on_rows(
     table: jax.Array,
     clock: jax.Array,
     stored: _Leaf,
     ids: jax.Array,
     repeats: _kernels.Repeats | None,
+    route: _kernels.Route | None,
 ) -> tuple[_Leaf, jax.Array]:
     """Also gives a token that waits for the rows that were read."""
 
@@ -158,7 +162,13 @@ def _on_rows(
         return [None, *new], jax.vmap(jnp.sum)(new.average)
 
     _, (_, *new), sums = _kernels.update_rows(
-        formula, ids, None, [table, *stored], num_rows=len(table), repeats=repeats
+        formula,
+        ids,
+        None,
+        [table, *stored],
+        num_rows=len(table),
+        repeats=repeats,
+        route=route,
     )
     return _Leaf(*new), _xla.token_of(sums.sum())
 

@@ -27,14 +27,16 @@ class Block(NamedTuple):
     Attributes:
         touched: Which rows of the block are real. The others are discarded.
         ids: The table's row behind each row of the block. None if they are the same.
+        route: That of the table.
     """
 
     touched: jax.Array
     ids: jax.Array | None = None
+    route: _kernels.Route | None = None
 
     @classmethod
-    def of(cls, merged: Merged) -> "Block":
-        return cls(merged.ids >= 0, None if merged.is_whole else merged.ids)
+    def of(cls, merged: Merged, route: _kernels.Route | None) -> "Block":
+        return cls(merged.ids >= 0, None if merged.is_whole else merged.ids, route)
 
     def _ids_in(self, table: jax.Array) -> jax.Array | None:
         """A whole block still needs ids, if only the table is split by rows."""
@@ -46,14 +48,15 @@ class Block(NamedTuple):
 
     def gather(self, table: jax.Array) -> jax.Array:
         """The block's rows of `table`. Those that are not touched hold anything."""
-        ids = self._ids_in(table)
-        return jnp.asarray(table) if ids is None else _kernels.read(table, ids)
+        if (ids := self._ids_in(table)) is None:
+            return jnp.asarray(table)
+        return _kernels.routed.read(table, ids, self.route)
 
     def scatter(self, table: jax.Array, rows: jax.Array) -> jax.Array:
         """`table` with its touched rows replaced."""
         if (ids := self._ids_in(table)) is None:
             return _arrays.where_rows(self.touched, rows.astype(table.dtype), table)
-        return _kernels.put_distinct(table, ids, rows)
+        return _kernels.routed.put(table, ids, rows, self.route, is_distinct=True)
 
 
 class BlockInfo(NamedTuple):
@@ -98,7 +101,7 @@ class Leaf:
     @functools.cached_property
     def block(self) -> Block:
         if isinstance(self.gradient, Merged):
-            return Block.of(self.gradient)
+            return Block.of(self.gradient, sparse_rows.route_of(self.source))
         if self.touched is None:
             return Block(_arrays.any_in_row(self.gradient) | self.zeros_are_touched)
         return Block(self.touched)
@@ -111,7 +114,7 @@ class Leaf:
                 if block.ids is None
                 else block.ids
             )
-            return sums_at(ids, divisor)
+            return sums_at(ids, divisor, block.route)
         if divisor is None or divisor.ndim:
             return divisor if divisor is None else block.gather(divisor)
         return jnp.full(block.touched.shape, divisor)
@@ -233,12 +236,16 @@ def _divisor(
     return divisor if isinstance(divisor, SparseRows) else jnp.asarray(divisor)
 
 
-def sums_at(ids: jax.Array, divisor: SparseRows) -> jax.Array:
+def sums_at(
+    ids: jax.Array, divisor: SparseRows, route: _kernels.Route | None
+) -> jax.Array:
     """The sum of `divisor` at each id's first position, and 1 where it has none."""
     (listed, values), size = (
         entries.as_one_list(sparse_rows.parts_of(divisor), None),
         len(ids),
     )
+    if route is not None:
+        return _routed_sums_at(ids, listed, values, divisor.num_rows, route)
 
     def by_search() -> jax.Array:
         both = _arrays.concatenate([ids, listed])
@@ -250,3 +257,20 @@ def sums_at(ids: jax.Array, divisor: SparseRows) -> jax.Array:
         return by_search()
     # The show/click table merges its shows just as the gradient is merged.
     return _kernels.if_aligned(ids, listed, values, by_search)
+
+
+def _routed_sums_at(
+    ids: jax.Array,
+    listed: jax.Array,
+    values: jax.Array,
+    num_rows: int,
+    route: _kernels.Route,
+) -> jax.Array:
+    def joined(own: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        counted = jnp.stack([own[2], jnp.ones_like(own[2])], 1)
+        return jnp.concatenate(own[:2]), jnp.pad(counted, ((len(own[0]), 0), (0, 0)))
+
+    both = route.locally(joined, [ids, listed, values])
+    _, sums, _ = _kernels.routed.by_id(*both, None, num_rows, route)
+    sums = route.locally(lambda x: x[: len(ids) // route.mesh.size], sums)
+    return jnp.where(sums[:, 1] > 0, sums[:, 0], 1)

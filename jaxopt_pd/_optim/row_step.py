@@ -61,7 +61,7 @@ class RowStep:
         divisor, listed = leaf.divisor, None
         if isinstance(divisor, SparseRows):
             ids = terms.ids if terms.repeats is None else terms.repeats.distinct
-            divisor, listed = None, sums_at(ids, divisor)
+            divisor, listed = None, sums_at(ids, divisor, terms.route)
         seed = jnp.asarray(shortcuts.seed) if seed is None else seed
         # A gradient that may have been replaced by zeros carries no token to wait for.
         applies = is_tracing and table is not None and shortcuts.is_written is None

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_pd import _arrays, _kernels, _xla
-from jaxopt_pd._kernels import Repeats
+from jaxopt_pd._kernels import Repeats, Route
 from jaxopt_pd._rows import merged, parts
 from jaxopt_pd._rows.merged import Merged
 from jaxopt_pd._rows.parts import Add, Bags, Ragged
@@ -39,8 +39,23 @@ def flat_values(given: Sequence[Part]) -> jax.Array:
     return _arrays.concatenate(values, stack_rank(given[0]))
 
 
-def as_one_list(given: Sequence[Part], length: int | None) -> Add:
+def split(given: Sequence[Part], route: Route) -> tuple[Part, ...]:
+    """Parts of which each device has an equal share."""
+    each = (x.entries() if isinstance(x, Ragged) else x for x in given)
+    return tuple(map(route.split, each))
+
+
+def as_one_list(
+    given: Sequence[Part], length: int | None, route: Route | None = None
+) -> Add:
     """A row for each id, in `length` entries if that is given."""
+    if route is not None and (
+        given[1:]
+        or length not in (None, given[0].ids.size)
+        or isinstance(given[0], Bags)
+    ):
+        own = length and route.rounded(length) // route.mesh.size
+        return route.locally(lambda x: as_one_list(x, own), tuple(given))
     if len(given) == 1 and isinstance(given[0], Add):
         ids, values = given[0]
         if length in (None, len(ids)):
@@ -81,12 +96,28 @@ class Terms:
         rows: What each entry adds.
         repeats: Those of the ids, if they have been found.
         is_merged: Whether no id repeats.
+        route: That of their table.
     """
 
     ids: jax.Array
     rows: jax.Array | _kernels.Pooled
     repeats: Repeats | None
     is_merged: bool = dataclasses.field(metadata={"static": True})
+    route: Route | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def to_send(cls, given: Sequence[Part], route: Route, num_rows: int) -> "Terms":
+        """Each device sums its own bags, since a row travels for each distinct id."""
+
+        def on_device(own: Sequence[Part]) -> Add:
+            if (pooled := as_pooled(own)) is None:
+                return as_one_list(own, None)
+            ids, _, sums = cls(flat_ids(own), pooled, None, False).update(
+                lambda _, sums, *__: ([], sums), [], num_rows=num_rows
+            )
+            return Add(ids, sums)
+
+        return cls(*route.locally(on_device, tuple(given)), None, False, route)
 
     @classmethod
     def of(cls, given: Sequence[Part], repeats: Repeats | None) -> "Terms":
@@ -106,7 +137,11 @@ class Terms:
     ) -> _kernels.Updated:
         """`update_rows`, where `formula` gets the sum of each row's entries."""
         update = functools.partial(
-            _kernels.update_rows, num_rows=num_rows, repeats=self.repeats, token=token
+            _kernels.update_rows,
+            num_rows=num_rows,
+            repeats=self.repeats,
+            token=token,
+            route=self.route,
         )
         if isinstance(self.rows, _kernels.Pooled) or not self.is_merged:
             return update(formula, self.ids, self.rows, tables, per_entry)
@@ -124,11 +159,16 @@ def is_merged(given: Sequence[Part]) -> bool:
 
 
 def merge(
-    given: Sequence[Part], shape: tuple[int, ...], repeats: Repeats | None
+    given: Sequence[Part],
+    shape: tuple[int, ...],
+    repeats: Repeats | None,
+    route: Route | None,
 ) -> Merged:
     """The sum for each row of a table of `shape`. A new merge has zeros for padding."""
     if len(given) == 1 and isinstance(given[0], Merged):
         return given[0]
+    if route is not None:
+        return _merged(Terms.to_send(given, route, shape[0]), shape[0])
     ids = _arrays.replicated(flat_ids(given))
     # The table may be the smaller block. But blocks of one shape share their code.
     if shape[0] <= len(ids) and repeats is None:
@@ -137,9 +177,11 @@ def merge(
     if (pooled := as_pooled(given)) is None:
         repeats = repeats or _kernels.find_repeats(ids, shape[0])
         return merge_in_place(flat_values(given), repeats)
-    ids, _, sums = Terms(ids, pooled, repeats, False).update(
-        lambda _, sums, *__: ([], sums), [], num_rows=shape[0]
-    )
+    return _merged(Terms(ids, pooled, repeats, False), shape[0])
+
+
+def _merged(terms: Terms, num_rows: int) -> Merged:
+    ids, _, sums = terms.update(lambda _, sums, *__: ([], sums), [], num_rows=num_rows)
     return Merged(ids, _arrays.where_rows(ids >= 0, sums))
 
 
@@ -153,18 +195,23 @@ def add_to(
     given: Sequence[Part],
     token: ArrayLike | None = None,
     seed: ArrayLike = 0,
+    route: Route | None = None,
 ) -> jax.Array:
     def ordered(ids: jax.Array) -> jax.Array:
         return ids if token is None else _xla.depend_on(token, ids)
 
+    if route is not None and not any(isinstance(x, Merged) for x in given):
+        terms = Terms.to_send(given, route, len(table))
+        assert not isinstance(terms.rows, _kernels.Pooled)
+        return _kernels.routed.add(table, ordered(terms.ids), terms.rows, route)
     if (pooled := as_pooled(given)) is not None:
         return _kernels.add_terms(table, ordered(flat_ids(given)), pooled)
     for part in given:
         if isinstance(part, Merged):
-            table = part.add_to(table, ordered(part.ids), seed)
+            table = part.add_to(table, ordered(part.ids), seed, route)
         else:
             ids, values = part.entries()
-            table = _kernels.add(table, ordered(ids), values)
+            table = _kernels.routed.add(table, ordered(ids), values, route)
     return table
 
 

@@ -72,13 +72,17 @@ def lookup(
         bags = OnLastAxis(ids) if offsets is None else ByOffsets.of(ids, offsets)
         result = _pooled(table, bags, combiner, weights)
     else:
-        result = _kernels.gather(table, ids, fill=0)
+        result = _read(table, ids)
         if weights is None:
             return result
         result = _arrays.widen(result)
         result *= _arrays.over_rows(weights.astype(result.dtype), result)
     is_float = jnp.issubdtype(table.dtype, jnp.inexact)
     return result.astype(table.dtype) if is_float else result
+
+
+def _read(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return _kernels.routed.fetch(table, ids, _kernels.Route.of(table), fill=0)
 
 
 def _pooled(
@@ -89,7 +93,7 @@ def _pooled(
 ) -> jax.Array:
     is_real = _arrays.in_range(bags.ids, len(table))
     if combiner == "max":
-        rows = _kernels.gather(table, bags.ids, fill=0)
+        rows = _read(table, bags.ids)
         return bags.checked(_largest(rows, is_real, bags))
     result = bags.pool(table, weights)
     if combiner != "sum":

@@ -1,6 +1,7 @@
 """Entries whose repeats have been summed, and how a row takes its change."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -58,19 +59,26 @@ class Merged:
         return Add(self.ids, _arrays.where_rows(self.ids >= 0, self.rows(), -0.0))
 
     def add_to(
-        self, table: jax.Array, ids_to_write: jax.Array, seed: ArrayLike = 0
+        self,
+        table: jax.Array,
+        ids_to_write: jax.Array,
+        seed: ArrayLike = 0,
+        route: _kernels.Route | None = None,
     ) -> jax.Array:
         """Writes each row once. A 16-bit weight is rounded then, as `seed` decides."""
-        if _arrays.has_full_precision(table.dtype) and not isinstance(
-            self.values, Move
-        ):
+        is_plain = _arrays.has_full_precision(table.dtype) and route is None
+        if is_plain and not isinstance(self.values, Move):
             return _kernels.add_distinct(table, ids_to_write, self.values)
-        return _write_each(table, ids_to_write, self.values, jnp.asarray(seed))
+        return _write_each(table, ids_to_write, self.values, jnp.asarray(seed), route)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="route")
 def _write_each(
-    table: jax.Array, ids: jax.Array, values: jax.Array | Move, seed: jax.Array
+    table: jax.Array,
+    ids: jax.Array,
+    values: jax.Array | Move,
+    seed: jax.Array,
+    route: _kernels.Route | None,
 ) -> jax.Array:
     listed, tree = jax.tree.flatten(values)
 
@@ -82,7 +90,14 @@ def _write_each(
     ids = jnp.where(_arrays.in_range(ids, len(table)), ids, -1)
     repeats = _kernels.Repeats.of_distinct(_arrays.replicated(ids))
     return _kernels.update_rows(
-        formula, ids, None, [table], listed, num_rows=len(table), repeats=repeats
+        formula,
+        ids,
+        None,
+        [table],
+        listed,
+        num_rows=len(table),
+        repeats=repeats,
+        route=route,
     ).tables[0]
 
 

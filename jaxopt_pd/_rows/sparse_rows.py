@@ -15,7 +15,7 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _kernels, _types, _xla
-from jaxopt_pd._kernels import Repeats
+from jaxopt_pd._kernels import Repeats, Route
 from jaxopt_pd._rows import entries, guard, listing
 from jaxopt_pd._rows.entries import Part
 from jaxopt_pd._rows.merged import Merged
@@ -64,17 +64,22 @@ class Shortcuts:
     frozen_ids: jax.Array | None = None
 
 
-class _NumRows(int):
-    """The static part of the pytree. It compares as the number that it is.
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """The static part of the pytree.
 
     Flax NNX takes a gradient apart and puts the very same leaves together again. That
     gives back the `source` itself, with its shortcuts.
     """
 
-    source: "weakref.ref[SparseRows]"
+    num_rows: int
+    route: Route | None = None
+    source: "weakref.ref[SparseRows] | None" = dataclasses.field(
+        default=None, compare=False, repr=False
+    )
 
-    def __reduce__(self) -> tuple[type[int], tuple[int]]:
-        return int, (int(self),)
+    def __reduce__(self) -> tuple[type["_Static"], tuple[int]]:
+        return _Static, (self.num_rows,)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -105,6 +110,7 @@ class SparseRows(guard.Refusing):
     _listing: jax.Array
     _values: jax.Array
     _shortcuts: Shortcuts | None = None
+    _route: Route | None = None
     num_rows: int
 
     def __init__(
@@ -120,22 +126,24 @@ class SparseRows(guard.Refusing):
         values = values.reshape(ids.size, *values.shape[ids.ndim :])
         vars(self).update(vars(from_parts([Add(ids.reshape(-1), values)], num_rows)))
 
-    def tree_flatten(self) -> tuple[tuple[jax.Array, jax.Array], int]:
-        num_rows = _NumRows(self.num_rows)
-        num_rows.source = weakref.ref(self)
-        return (self._listing, self._values), num_rows
+    def tree_flatten(self) -> tuple[tuple[jax.Array, jax.Array], _Static]:
+        static = _Static(self.num_rows, self._route, weakref.ref(self))
+        return (self._listing, self._values), static
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, jax.Array]], int]:
-        (ids, values), num_rows = self.tree_flatten()
-        return [(GetAttrKey("ids"), ids), (GetAttrKey("values"), values)], num_rows
+    def tree_flatten_with_keys(
+        self,
+    ) -> tuple[list[tuple[Hashable, jax.Array]], _Static]:
+        (ids, values), static = self.tree_flatten()
+        return [(GetAttrKey("ids"), ids), (GetAttrKey("values"), values)], static
 
     @classmethod
-    def tree_unflatten(cls, num_rows: int, leaves: Sequence[Any]) -> "SparseRows":
-        rows = num_rows.source() if isinstance(num_rows, _NumRows) else None
+    def tree_unflatten(cls, static: _Static, leaves: Sequence[Any]) -> "SparseRows":
+        rows = static.source and static.source()
         if rows and rows._listing is leaves[0] and rows._values is leaves[1]:
             return rows
         rows = object.__new__(cls)
-        (rows._listing, rows._values), rows.num_rows = leaves, int(num_rows)
+        rows._listing, rows._values = leaves
+        rows.num_rows, rows._route = static.num_rows, static.route
         return rows
 
     @property
@@ -176,7 +184,9 @@ class SparseRows(guard.Refusing):
 
     def to_dense(self) -> jax.Array:
         """The whole table."""
-        return entries.add_to(jnp.zeros(self.shape, self.dtype), parts_of(self))
+        return entries.add_to(
+            jnp.zeros(self.shape, self.dtype), parts_of(self), route=self._route
+        )
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # how the built-in sum starts
@@ -223,12 +233,15 @@ class SparseRows(guard.Refusing):
         return f"SparseRows({fields})"
 
 
-def _build(shortcuts: Shortcuts, num_rows: int, length: int | None) -> SparseRows:
-    parts = entries.join_neighbours(shortcuts.parts)
-    ids, values = entries.as_one_list(parts, length)
+def _build(shortcuts: Shortcuts, static: _Static, length: int | None) -> SparseRows:
+    if static.route is None:
+        parts = entries.join_neighbours(shortcuts.parts)
+    else:
+        parts = entries.split(shortcuts.parts, static.route)
+    ids, values = entries.as_one_list(parts, length, static.route)
     frozen = -1 if shortcuts.frozen_ids is None else shortcuts.frozen_ids
     leaf = _listing_leaf(ids, shortcuts.token, shortcuts.seed, frozen)
-    rows = SparseRows.tree_unflatten(num_rows, (leaf, values))
+    rows = SparseRows.tree_unflatten(static, (leaf, values))
     rows._shortcuts = dataclasses.replace(shortcuts, parts=parts)
     return rows
 
@@ -240,14 +253,19 @@ def _listing_leaf(
     frozen_ids = (
         _arrays.resize(frozen_ids, len(ids)) if jnp.ndim(frozen_ids) else frozen_ids
     )
-    return listing.Listing(_xla.depend_on(token, ids), seed, frozen_ids).to_leaf()
+    # JAX's zeros_like loses the split of keys, so cond could not match a split leaf.
+    ids = _arrays.replicated(_xla.depend_on(token, ids))
+    return listing.Listing(ids, seed, frozen_ids).to_leaf()
 
 
 def from_parts(
-    parts: Sequence[Part], num_rows: int, token: ArrayLike = np.False_
+    parts: Sequence[Part],
+    num_rows: int,
+    token: ArrayLike = np.False_,
+    route: Route | None = None,
 ) -> SparseRows:
     """The sum of some parts."""
-    return _build(Shortcuts(tuple(parts), token=token), num_rows, None)
+    return _build(Shortcuts(tuple(parts), token=token), _Static(num_rows, route), None)
 
 
 def with_parts(
@@ -263,7 +281,9 @@ def with_parts(
     """
     changes = {"parts": tuple(parts), "repeats": None, "applied": None} | changes
     shortcuts = dataclasses.replace(shortcuts_of(rows), **changes)
-    return _build(shortcuts, rows.num_rows, length or len(rows.values))
+    return _build(
+        shortcuts, _Static(rows.num_rows, rows._route), length or len(rows.values)
+    )
 
 
 def shortcuts_of(rows: SparseRows) -> Shortcuts:
@@ -279,6 +299,11 @@ def shortcuts_of(rows: SparseRows) -> Shortcuts:
     )
 
 
+def route_of(gradient: object) -> Route | None:
+    """How its entries reach their rows, if the table is split."""
+    return gradient._route if isinstance(gradient, SparseRows) else None
+
+
 def parts_of(rows: SparseRows) -> tuple[Part, ...]:
     return shortcuts_of(rows).parts
 
@@ -290,12 +315,20 @@ def is_merged(rows: SparseRows) -> bool:
 def merge(rows: SparseRows) -> Merged:
     """The sum for each row, in whichever order and form is quickest."""
     shortcuts = shortcuts_of(rows)
-    return entries.merge(shortcuts.parts, rows.shape, shortcuts.repeats)
+    return entries.merge(shortcuts.parts, rows.shape, shortcuts.repeats, rows._route)
 
 
 def terms_of(rows: SparseRows) -> entries.Terms:
     shortcuts = shortcuts_of(rows)
+    if rows._route is not None:
+        return entries.Terms.to_send(shortcuts.parts, rows._route, rows.num_rows)
     return entries.Terms.of(shortcuts.parts, shortcuts.repeats)
+
+
+def lists_any(
+    rows: SparseRows, is_wanted: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    return jnp.stack([is_wanted(part.ids).any() for part in parts_of(rows)]).any()
 
 
 def without(
@@ -326,7 +359,7 @@ def with_repeats(
     open_ones = {
         i: shortcuts
         for i, x in enumerate(leaves)
-        if isinstance(x, SparseRows) and not is_merged(x)
+        if isinstance(x, SparseRows) and not is_merged(x) and x._route is None
         if (shortcuts := shortcuts_of(x)).repeats is None
     }
     lists = {
@@ -369,7 +402,11 @@ def _added_to(table: jax.Array, rows: SparseRows) -> jax.Array:
     if not _arrays.has_full_precision(table.dtype) and not entries.set_rows(parts):
         parts = [merge(rows)]  # so that each weight is rounded once
     add = functools.partial(
-        entries.add_to, given=parts, token=shortcuts.token, seed=shortcuts.seed
+        entries.add_to,
+        given=parts,
+        token=shortcuts.token,
+        seed=shortcuts.seed,
+        route=rows._route,
     )
     if shortcuts.is_written is None or not _checks.is_tracing():
         return add(table)

@@ -139,12 +139,19 @@ def _owed(table: DeferredTable, paid: jax.Array, noise: jax.Array) -> jax.Array:
     return _arrays.over_rows(deviation, noise) * noise
 
 
-def read(table: DeferredTable, unpaid: jax.Array, ids: jax.Array) -> jax.Array:
+def read(
+    table: DeferredTable,
+    route: _kernels.Route | None,
+    unpaid: jax.Array,
+    ids: jax.Array,
+) -> jax.Array:
     """Rows with the noise that they are owed. Within a step, an id has one value."""
     table = jax.tree.map(lambda x: _arrays.on_mesh_of(unpaid, x), table)
-    return _noised(
-        table, ids, _kernels.gather(unpaid, ids), _kernels.gather(table.paid, ids)
+    rows, paid = (
+        _kernels.routed.fetch(x, ids, route, fill=0 if route else None)
+        for x in (unpaid, table.paid)
     )
+    return _noised(table, ids, rows, paid)
 
 
 def _noised(
@@ -166,7 +173,9 @@ class NoisedRows(NamedTuple):
         return cls._of_stored(table, ids, stored, paid)
 
     @classmethod
-    def of_distinct(cls, table: DeferredTable, ids: jax.Array) -> "NoisedRows":
+    def of_distinct(
+        cls, table: DeferredTable, ids: jax.Array, route: _kernels.Route | None
+    ) -> "NoisedRows":
         """It draws nothing for padding, of which merged bags have much."""
         listed, _, noised = _kernels.update_rows(
             lambda ids, _, rows, __: ([None, None], cls._of_stored(table, ids, *rows)),
@@ -175,6 +184,7 @@ class NoisedRows(NamedTuple):
             [table.unpaid, table.paid],
             num_rows=len(table.unpaid),
             repeats=_kernels.Repeats.of_distinct(ids),
+            route=route,
         )
         return noised._replace(ids=jnp.where(listed < 0, -1, noised.ids))
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxopt_pd._kernels import Route
 from jaxopt_pd._rows import entries
 from jaxopt_pd._rows.guard import Guarded
 from jaxopt_pd._rows.parts import Add, Bags
@@ -25,7 +26,7 @@ WITNESS = np.float32(1 + 2**-10)
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class ExampleRows(Guarded, static=("num_rows",), advice=_ADVICE):
+class ExampleRows(Guarded, static=("num_rows", "route"), advice=_ADVICE):
     """Example `b` adds `values[b, k]` to row `ids[b, k]`.
 
     For a deferred table, the entries list every row that was read, and `draws` has the
@@ -38,6 +39,7 @@ class ExampleRows(Guarded, static=("num_rows",), advice=_ADVICE):
     draws: jax.Array | None = None
     noised: NoisedRows | None = None
     mask: jax.Array | Mask | None = None
+    route: Route | None = None
     witness: ArrayLike = WITNESS
 
     @property

@@ -166,7 +166,12 @@ def _step_table(step: Step, index: int, lr: ArrayLike) -> DeferredTable:
     is_current = step.if_taken(total.draws[index] == table.draws, False)
     deviation = step.if_taken(_deviation(mechanism, lr))
     update = _deferred_update.of(
-        table, rows, total.noised[index], is_current, deviation
+        table,
+        rows,
+        total.noised[index],
+        is_current,
+        deviation,
+        sparse_rows.route_of(total.sums[index]),
     )
     # It is added to the table's key, so that tables that had the same one part ways.
     key = _random.to_store(step.key(_random.Stream.REKEY, index, table.key))

@@ -73,11 +73,14 @@ def _of_rows(leaf: ExampleRows) -> Measured:
         leaf.ids, leaf.values
     )
     scale, unit, square = _split(values, kept=1)
-    return Measured(
-        scale,
-        square,
-        lambda weight: SparseRows(ids, _weigh(weight, unit), leaf.num_rows),
-    )
+
+    def weighted_sum(weight: jax.Array) -> SparseRows:
+        if (route := leaf.route) is None:
+            return SparseRows(ids, _weigh(weight, unit), leaf.num_rows)
+        part = parts.Add(route.flat(ids, 2), route.flat(_weigh(weight, unit), 2))
+        return sparse_rows.from_parts([part], leaf.num_rows, route=route)
+
+    return Measured(scale, square, weighted_sum)
 
 
 def _merged(ids: jax.Array, values: jax.Array, num_rows: int) -> parts.Add:
@@ -122,7 +125,7 @@ def _of_bags(leaf: ExampleRows) -> Measured:
             )
             summed.append(parts.Bags(*(lax.collapse(x, 0, 2) for x in (ids, *own))))
             weights, vectors = weights[:, length:], vectors[:, count:]
-        return sparse_rows.from_parts(summed, leaf.num_rows)
+        return sparse_rows.from_parts(summed, leaf.num_rows, route=leaf.route)
 
     return Measured(product.scale, product.square, weighted_sum)
 

@@ -1,7 +1,7 @@
 """Per-example gradients of unchanged models."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import optax
 from jax.tree_util import Partial, keystr
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _xla
+from jaxopt_pd import _arrays, _kernels, _xla
 from jaxopt_pd._autodiff import advice
 from jaxopt_pd._autodiff.grad import as_parts, refuse_wide_integers
 from jaxopt_pd._autodiff.perturbed import Perturbation, PerturbedLoss
@@ -26,7 +26,10 @@ from jaxopt_pd.privacy._mask import Mask
 
 
 def per_example_grad(
-    fun: Callable[..., object], has_aux: bool = False
+    fun: Callable[..., object],
+    has_aux: bool = False,
+    *,
+    row_axis: Hashable | None = None,
 ) -> Callable[..., Any]:
     """The gradient of each example, without a table or a matrix for each.
 
@@ -42,6 +45,7 @@ def per_example_grad(
     Args:
         fun: `fun(params, *example)`, the scalar loss of one example.
         has_aux: Whether `fun` returns `(loss, aux)`.
+        row_axis: As for `jaxopt_pd.grad`.
 
     Returns:
         A function `(params, *batch, mask)` that maps over the leading axis of every
@@ -75,7 +79,11 @@ def per_example_grad(
             jnp.asarray(deferred[i].unpaid if i in deferred else leaf)
             for i, (_, leaf) in enumerate(named)
         ]
-        fetch = {i: Partial(_deferred.read, table) for i, table in deferred.items()}
+        routes = {i: _kernels.Route.of(x, row_axis) for i, x in enumerate(leaves)}
+        fetch = {
+            i: Partial(_deferred.read, table, routes[i])
+            for i, table in deferred.items()
+        }
 
         def one(
             args: tuple[object, ...],
@@ -91,7 +99,7 @@ def per_example_grad(
                 for i, (path, _) in enumerate(named)
             ]
             _, aux, found, token = loss.differentiate(
-                [f is not None for f in forms], fetch, per_example=True
+                [f is not None for f in forms], fetch, routes=routes, per_example=True
             )
 
             def real(x: jax.Array) -> jax.Array:
@@ -103,8 +111,11 @@ def per_example_grad(
                     draws = noised = None
                     if i in deferred:  # No row is written before the loss has read it.
                         draws = _xla.depend_on(token, deferred[i].draws)
+                    if i in deferred and not routes[i]:  # Owners draw it again.
                         noised = _noised(found[i], deferred[i], parts)
-                    found[i] = ExampleRows(parts, len(leaves[i]), draws, noised, mask)
+                    found[i] = ExampleRows(
+                        parts, len(leaves[i]), draws, noised, mask, routes[i]
+                    )
                 elif form is ExampleFactors:
                     left, right = map(real, _factors(found[i], leaves[i].shape))
                     found[i] = ExampleFactors(left, right, mask)

@@ -1,6 +1,6 @@
 """The user as the unit of privacy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -16,7 +16,9 @@ from jaxopt_pd.privacy._mask import Mask
 from jaxopt_pd.privacy._per_example import per_example_grad
 
 
-def per_user_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+def per_user_grad(
+    fun: Callable[..., Any], has_aux: bool = False, *, row_axis: Hashable | None = None
+) -> Callable[..., Any]:
     """The gradient of each user's mean loss, for the optimizers of `per_example_grad`.
 
     They clip it as one, so a user moves the sum by at most the clip, however many
@@ -29,6 +31,7 @@ def per_user_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..
     Args:
         fun: `fun(params, *example)`, the scalar loss of one example.
         has_aux: Whether `fun` returns `(loss, aux)`.
+        row_axis: As for `jaxopt_pd.grad`.
 
     Returns:
         A function `(params, *batch, mask)` that gives `grads`, or `(grads, aux)`. Every
@@ -83,7 +86,7 @@ def per_user_grad(fun: Callable[..., Any], has_aux: bool = False) -> Callable[..
         else:
             given = _mask.checked(mask, shape)
             is_real, mask = plain(given), _mask.of_users(given)
-        grad = per_example_grad(of_user, has_aux)
+        grad = per_example_grad(of_user, has_aux, row_axis=row_axis)
         return grad(params, (args, kwargs), is_real, mask=mask)
 
     return wrapped

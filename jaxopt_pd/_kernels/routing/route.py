@@ -1,0 +1,130 @@
+"""How a table and a batch lie on a mesh."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from jaxopt_pd import _arrays, _checks
+
+Tree = TypeVar("Tree")
+Names = tuple[Hashable, ...]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """A table is split by rows along some axes, and lists of entries along all.
+
+    Attributes:
+        mesh: The one on which the table lies.
+        rows: The axes that split its rows. Along the others it has replicas.
+    """
+
+    mesh: AbstractMesh
+    rows: Names
+
+    @classmethod
+    def of(cls, table: object, row_axis: Hashable | None = None) -> "Route | None":
+        """From the table's type, or else from the axes that the user has named."""
+        kind: Any = (
+            table if isinstance(table, jax.core.ShapedArray) else jax.typeof(table)
+        )
+        mesh, spec = kind.sharding.mesh, kind.sharding.spec
+        mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+        if row_axis is not None and (
+            mesh.manual_axes or not set(_names(row_axis)) <= set(mesh.axis_names)
+        ):
+            raise ValueError(
+                "row_axis must be among the axes of the tables' mesh,"
+                f" {mesh.axis_names}, and outside shard_map, got {row_axis!r}. Place"
+                " the tables on a mesh with jax.device_put, or leave row_axis out."
+            )
+        if mesh.manual_axes or not kind.ndim or any(spec[1:]):
+            return None
+        named = (x for x in _names(row_axis) if x not in mesh.explicit_axes)
+        route = cls(mesh, _names(spec[0]) or tuple(named))
+        return route if route.owners > 1 and kind.shape[0] % route.owners == 0 else None
+
+    @property
+    def owners(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.rows)
+
+    @property
+    def replicas(self) -> Names:
+        return tuple(x for x in self.mesh.axis_names if x not in self.rows)
+
+    def _mesh_in_force(self) -> AbstractMesh:
+        """JAX looks up an explicit table under automatic axes."""
+        mesh = jax.sharding.get_abstract_mesh()
+        return self.mesh if mesh.empty else mesh
+
+    def _placed(self, axes: Names, x: jax.Array, axis: int = 0) -> jax.Array:
+        mesh = self._mesh_in_force()
+        if not mesh.explicit_axes:
+            return x
+        explicit = tuple(x for x in axes if x in mesh.explicit_axes)
+        spec = jax.P(*[None] * axis, explicit or None)
+        return jax.sharding.reshard(x, jax.NamedSharding(mesh, spec))
+
+    def spread(self, x: jax.Array, axis: int = 0) -> jax.Array:
+        """`x`, with an axis split over all devices if they divide it."""
+        fits = x.ndim > axis and x.shape[axis] % self.mesh.size == 0
+        return (
+            self._placed(self.mesh.axis_names if fits else (), x, axis if fits else 0)
+            if x.ndim
+            else x
+        )
+
+    def rounded(self, length: int) -> int:
+        return max(-(-length // self.mesh.size), 1) * self.mesh.size
+
+    def split(self, entries: Tree) -> Tree:
+        """Arrays that lead with entries, padded so that each device has as many."""
+        return jax.tree.map(
+            lambda x: self.spread(_arrays.resize(x, self.rounded(len(x)))), entries
+        )
+
+    def flat(self, x: jax.Array, axes: int) -> jax.Array:
+        """Joins so many leading axes into a list of entries."""
+        x = self.spread(x) if axes else x
+        return self.split(x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]))
+
+    def run(
+        self,
+        function: Callable[..., tuple[Any, Any]],
+        tables: object,
+        entries: object,
+        *shared: object,
+    ) -> tuple[Any, Any]:
+        """Runs `(tables, entries, *shared) -> (tables, entries)` on each device."""
+        specs = jax.P(self.rows), jax.P(self.mesh.axis_names)
+        mapped = jax.shard_map(
+            function,
+            mesh=self._mesh_in_force(),
+            in_specs=(*specs, *[jax.P()] * len(shared)),
+            out_specs=specs,
+            check_vma=False,
+        )
+        tables = jax.tree.map(lambda x: self._placed(self.rows, jnp.asarray(x)), tables)
+        mapped = mapped if _checks.is_tracing() else jax.jit(mapped)
+        return mapped(tables, self.split(entries), *shared)
+
+    def locally(self, function: Callable[[Any], Tree], entries: object) -> Tree:
+        """Runs a function on each device's own entries."""
+        return self.run(lambda _, own: (None, function(own)), None, entries)[1]
+
+
+def _names(axes: Hashable | None) -> Names:
+    return (
+        ()
+        if axes is None
+        else tuple(axes)
+        if isinstance(axes, tuple | list)
+        else (axes,)
+    )

@@ -6,7 +6,9 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
@@ -60,6 +62,21 @@ def positions(length: int) -> jax.Array:
     return jnp.arange(length, dtype=jnp.int32)
 
 
+def histogram(bins: jax.Array, length: int) -> jax.Array:
+    """Other values count nothing. Each device counts its own part of `bins`."""
+    sharding = explicit_sharding(bins)
+    return (
+        jnp.zeros(length, jnp.int32)
+        .at[bins]
+        .add(
+            1,
+            mode="drop",
+            wrap_negative_indices=False,
+            out_sharding=sharding and sharding.update(spec=PartitionSpec()),
+        )
+    )
+
+
 def resize(x: jax.Array, length: int) -> jax.Array:
     """Cuts or pads the rows. Integers are ids or positions, so are padded with -1."""
     if len(x) >= length:
@@ -87,6 +104,13 @@ def replicated(x: jax.Array) -> jax.Array:
     if sharding is None:
         return x
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
+
+
+def on_host(x: jax.Array) -> np.ndarray:
+    """All of `x`. If it is split over processes, they must all call this."""
+    if x.is_fully_addressable:
+        return np.asarray(x)
+    return np.asarray(multihost_utils.process_allgather(x, tiled=True))
 
 
 def split_only_first(x: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ from jaxopt_pd._rows import collectives
 from jaxopt_pd._types import Integers
 
 # Ids that need more than a glance go so many at a time, each compared with all others.
-_CHUNK = 128
+CHUNK = 128
 _LARGEST = 2**31 - 1
 # Batches may be assigned so far ahead of their steps, even across evictions.
 PREFETCHED = 16
@@ -108,8 +108,8 @@ class Vocabulary(NamedTuple):
             >>> vocab.sample(jax.random.key(0), (3,)).tolist()
             [0, 0, 0]
         """
-        shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-        return _sample(checked(self).free_rows, self.size, key, shape)
+        ranks = draw_ranks(key, shape, checked(self).size)
+        return held_rows(self.free_rows, self.size, ranks)
 
     def assign(
         self,
@@ -141,15 +141,15 @@ class Vocabulary(NamedTuple):
         axes = devices.batch_axes(vocab, packed, axis_name, local_axes)
         if not _is_for_the_host(vocab, packed):
             return _assign(vocab, packed, axes)
-        rows, vocab = _assign(vocab, _padded(packed), axes)
-        return _unpadded(rows, packed), vocab
+        rows, vocab = _assign(vocab, padded(packed), axes)
+        return unpadded(rows, packed), vocab
 
     def find(self, packed: ArrayLike) -> jax.Array:
         """The rows of some ids, or -1. It changes nothing, as serving needs."""
         vocab, packed = checked(self), packing.checked(packed)
         if not _is_for_the_host(vocab, packed):
             return _find(vocab.buckets, packed)
-        return _unpadded(_find(vocab.buckets, _padded(packed)), packed)
+        return unpadded(_find(vocab.buckets, padded(packed)), packed)
 
     def remove(self, rows: Integers) -> "Vocabulary":
         """Frees some rows. It costs a pass over all rows.
@@ -168,7 +168,7 @@ class Vocabulary(NamedTuple):
         The old last row is then free for an id. `grow_state(..., vocabulary=)` calls
         this, and also moves what that row has learned to the new last row.
         """
-        check_growth(self, num_rows)
+        check_growth(len(checked(self).ids), num_rows)
         return _grow(self, int(num_rows))
 
     def _remove_for_later(self, is_gone: jax.Array, wait: jax.Array) -> "Vocabulary":
@@ -214,10 +214,10 @@ def checked(vocab: Vocabulary) -> Vocabulary:
     return vocab
 
 
-def check_growth(vocab: Vocabulary, num_rows: int) -> None:
-    if _checks.num_rows(num_rows) < len(checked(vocab).ids):
+def check_growth(present: int, num_rows: int) -> None:
+    if _checks.num_rows(num_rows) < present:
         raise ValueError(
-            f"num_rows must be at least the present {len(vocab.ids)}, got {num_rows}."
+            f"num_rows must be at least the present {present}, got {num_rows}."
             " To make room in a vocabulary of this size, evict ids."
         )
 
@@ -236,12 +236,12 @@ def _is_for_the_host(vocab: Vocabulary, packed: jax.Array | np.ndarray) -> bool:
     return isinstance(packed, np.ndarray) or len(packed.devices()) == 1
 
 
-def _padded(packed: jax.Array | np.ndarray) -> np.ndarray:
+def padded(packed: jax.Array | np.ndarray) -> np.ndarray:
     flat = np.asarray(packed).reshape(-1, 2)
     return _checks.padded(flat, _checks.round_length(len(flat)), packing.PADDING)
 
 
-def _unpadded(rows: jax.Array, packed: jax.Array | np.ndarray) -> jax.Array:
+def unpadded(rows: jax.Array | np.ndarray, packed: jax.Array | np.ndarray) -> jax.Array:
     return jax.device_put(
         np.asarray(rows)[: packed.size // 2].reshape(packed.shape[:-1])
     )
@@ -251,7 +251,7 @@ def _for_chosen(
     is_chosen: jax.Array, step: Callable[[_Carry, jax.Array], _Carry], carry: _Carry
 ) -> _Carry:
     """Runs `step` on the chosen positions in order, in chunks padded with -1."""
-    size = min(_CHUNK, len(is_chosen))
+    size = min(CHUNK, len(is_chosen))
     order, count = _kernels.compact(is_chosen, -(-len(is_chosen) // size) * size)
 
     def turn(start: jax.Array, carry: _Carry) -> _Carry:
@@ -305,12 +305,19 @@ def _find(table: jax.Array, packed: jax.Array) -> jax.Array:
     return _shaped_like(packed, _settle(table, flat, rows, rows == buckets.FURTHER))
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _sample(
-    free_rows: jax.Array, size: jax.Array, key: chex.PRNGKey, shape: tuple[int, ...]
+def draw_ranks(
+    key: chex.PRNGKey, shape: int | Sequence[int], size: jax.Array
 ) -> jax.Array:
-    """Draws ranks among the held rows, and adds the number of free rows below each."""
-    ranks = jax.random.randint(key, shape, 0, size, jnp.int32)
+    shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    return jax.random.randint(key, shape, 0, size, jnp.int32)
+
+
+@jax.jit
+def held_rows(free_rows: jax.Array, size: jax.Array, ranks: jax.Array) -> jax.Array:
+    """A different held row for each rank below `size`, and -1 for other ranks.
+
+    In rising order, that is the rank plus the number of free rows below it.
+    """
 
     def halve(search: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         stride, below = search
@@ -322,7 +329,8 @@ def _sample(
     start = jnp.int32(1 << len(free_rows).bit_length() - 1), jnp.zeros_like(ranks)
     _, below = _arrays.while_loop(lambda search: search[0] > 0, halve, start)
     listed = _kernels.gather(free_rows, ranks)
-    return jnp.where(size > 0, jnp.where(listed < 0, ~listed, ranks + below), -1)
+    rows = jnp.where(listed < 0, ~listed, ranks + below)
+    return jnp.where(_arrays.in_range(ranks, size), rows, -1)
 
 
 def _are_equal(packed: jax.Array) -> jax.Array:
@@ -331,7 +339,7 @@ def _are_equal(packed: jax.Array) -> jax.Array:
 
 
 def _admit(
-    vocab: Vocabulary, packed: jax.Array, places: jax.Array
+    vocab: Vocabulary, packed: jax.Array, places: jax.Array, times: jax.Array
 ) -> tuple[jax.Array, Vocabulary]:
     """The rows of a chunk of ids, of which earlier chunks may have admitted some."""
     rows = _search_chunk(vocab.buckets, packed, places >= 0)
@@ -339,7 +347,7 @@ def _admit(
     first = jnp.where(are_equal, position[None], len(packed)).min(1)
     is_due = is_absent = (places >= 0) & (rows < 0)
     earlier = sketch.estimate(vocab.sketch, packed)
-    counts = are_equal.sum(1, dtype=jnp.int32)
+    counts = jnp.where(are_equal, times[None], 0).sum(1, dtype=jnp.int32)
     if sketch.is_needed(vocab.sketch):
         is_due &= earlier + counts >= vocab.min_count
 
@@ -360,7 +368,7 @@ def _admit(
             vocab.sketch, packed, jnp.where(is_new, -earlier, changes)
         )
         vocab = vocab._replace(sketch=sketch.age(counters, vocab.calls, places[0]))
-    refused = (is_due & (rows < 0)).sum(dtype=jnp.int32)
+    refused = jnp.where(is_due & (rows < 0), times, 0).sum(dtype=jnp.int32)
     return rows, vocab._replace(
         ids=_kernels.put(vocab.ids, new, packed),
         size=vocab.size + is_new.sum(dtype=jnp.int32),
@@ -369,14 +377,19 @@ def _admit(
     )
 
 
-def _assign_flat(vocab: Vocabulary, flat: jax.Array) -> tuple[jax.Array, Vocabulary]:
+def assign_flat(
+    vocab: Vocabulary, flat: jax.Array, times: jax.Array | None = None
+) -> tuple[jax.Array, Vocabulary]:
+    """Each entry stands for one occurrence, or for so many `times`."""
+
     def admit(
         carry: tuple[jax.Array, Vocabulary], places: jax.Array
     ) -> tuple[jax.Array, Vocabulary]:
         packed = _arrays.where_rows(
             places >= 0, _kernels.gather(flat, places), packing.PADDING
         )
-        found, vocab = _admit(carry[1], packed, places)
+        own = jnp.ones_like(places) if times is None else _kernels.gather(times, places)
+        found, vocab = _admit(carry[1], packed, places, own)
         return _kernels.put(carry[0], places, found), vocab
 
     rows, is_real = _glance(vocab.buckets, flat), packing.is_real(flat)
@@ -398,9 +411,9 @@ def _assign(
         return jnp.zeros(packed.shape[:-1], jnp.int32), vocab
     flat = _flat(packed)
     if not axes:
-        rows, vocab = _assign_flat(vocab, flat)
+        rows, vocab = assign_flat(vocab, flat)
     else:
-        rows, vocab = _assign_flat(vocab, collectives.all_gather(flat, axes))
+        rows, vocab = assign_flat(vocab, collectives.all_gather(flat, axes))
         rows = rows.reshape(-1, len(flat))[lax.axis_index(axes)]
     return _shaped_like(packed, rows), vocab
 
@@ -429,19 +442,11 @@ def _free_row(vocab: Vocabulary, places: jax.Array) -> jax.Array:
     return jnp.maximum(rows, ~rows)
 
 
-def for_new_rows(
-    vocab: Vocabulary,
-    size_before: jax.Array,
-    step: Callable[[_Carry, jax.Array], _Carry],
-    carry: _Carry,
-) -> _Carry:
-    """Runs `step` on the rows that `assign` has just given out, padded with -1."""
-
-    def turn(start: jax.Array, carry: _Carry) -> _Carry:
-        places = size_before + start + _arrays.positions(_CHUNK)
-        return step(carry, jnp.where(places < vocab.size, _free_row(vocab, places), -1))
-
-    return _xla.in_steps(vocab.size - size_before, _CHUNK, turn, carry)
+def new_rows(vocab: Vocabulary, place: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A chunk of the rows given out since `size` was `place`, and their ids."""
+    places = place + _arrays.positions(CHUNK)
+    rows = jnp.where(places < vocab.size, _free_row(vocab, places), -1)
+    return rows, _kernels.gather(vocab.ids, rows)
 
 
 @jax.jit

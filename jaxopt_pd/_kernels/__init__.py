@@ -26,6 +26,7 @@ from jaxopt_pd._kernels.repeats import (
     running_count,
 )
 from jaxopt_pd._kernels.routing import operations as routed
+from jaxopt_pd._kernels.routing.rounds import exchange
 from jaxopt_pd._kernels.routing.route import Route
 from jaxopt_pd._kernels.row_update import update_rows
 from jaxopt_pd._kernels.sums import max_by, sum_by, sum_repeats
@@ -56,6 +57,7 @@ __all__ = [
     "bag_of_each",
     "compact",
     "compiled_for_each_row",
+    "exchange",
     "find_repeats",
     "find_repeats_in_each",
     "gather",

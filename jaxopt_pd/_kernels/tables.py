@@ -116,7 +116,7 @@ def to_host(table: jax.Array, ids: np.ndarray) -> np.ndarray:
     for start in range(0, len(ids), size):
         piece = ids[start : start + size].astype(np.int32)
         read = _gather_or_zeros(table, _checks.padded(piece, size, -1))
-        rows[start : start + size] = np.asarray(read)[: len(piece)]
+        rows[start : start + size] = _arrays.on_host(read)[: len(piece)]
     return rows
 
 

@@ -1,7 +1,7 @@
 """Giving rows a fresh start: those that change hands, and those that are appended."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeVar, overload, runtime_checkable
 
 import jax
@@ -92,7 +92,7 @@ def reset_rows(
     own = matching.checked(state, jax.eval_shape(tx.init, params))
     if rows.dtype != bool:  # The first of repeats wins, in the weights and the state.
         rows = _kernels.find_repeats(rows, len(next(iter(tables.values())))).distinct
-    params, own = reset_distinct(tx.init, params, own, rows, blocks)
+    params, own = reset_distinct(tx.init, params, own, rows, blocks, set_rows)
     return params, matching.recast(own, state)
 
 
@@ -102,6 +102,7 @@ def reset_distinct(
     state: optax.OptState,
     rows: jax.Array,
     blocks: Mapping[int, jax.Array],
+    put: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
 ) -> tuple[optax.Params, optax.OptState]:
     """`reset_rows` without checks. `blocks` has new rows by the index of a leaf."""
     leaves, tree = jax.tree.flatten(params, is_wrapped)
@@ -111,10 +112,10 @@ def reset_distinct(
         if isinstance(leaf := leaves[i], Wrapped):
             leaves[i] = leaf._with_rows(rows, block)
         else:
-            leaves[i] = set_rows(jnp.asarray(leaf), rows, block)
+            leaves[i] = put(jnp.asarray(leaf), rows, block)
     old, state_tree = jax.tree.flatten(state)
     return tree.unflatten(leaves), state_tree.unflatten(
-        x if new is None else set_rows(x, rows, new)
+        x if new is None else put(x, rows, new)
         for x, new in zip(old, fresh, strict=True)
     )
 

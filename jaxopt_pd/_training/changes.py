@@ -1,5 +1,6 @@
 """Which ids have changed or left since they were last exported."""
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -7,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_pd import _arrays, _kernels
+from jaxopt_pd import _arrays, _kernels, _xla
 from jaxopt_pd._ids import packing
-from jaxopt_pd._ids.vocabulary import Vocabulary
-from jaxopt_pd._rows import entries, sparse_rows
+from jaxopt_pd._ids.sharded import AnyVocabulary
+from jaxopt_pd._rows import sparse_rows
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rows.sparse_rows import SparseRows
 
@@ -25,49 +26,54 @@ class Changes(NamedTuple):
     exported: jax.Array
 
     @classmethod
-    def before_any_export(cls, num_rows: int) -> "Changes":
-        return cls(jnp.zeros(num_rows, bool), jnp.full((num_rows, 2), packing.PADDING))
+    def before_any_export(cls, vocab: AnyVocabulary) -> "Changes":
+        return cls(vocab.is_held, vocab.ids | packing.PADDING)
 
-    def grow(self, num_rows: int) -> "Changes":
-        more = self.before_any_export(num_rows - len(self.exported))
-        return Changes(*map(jnp.concatenate, zip(self, more, strict=True)))
-
-    def after_writing(self, rows: jax.Array) -> "Changes":
+    def after_writing(self, rows: jax.Array, route: _kernels.Route | None) -> "Changes":
         """`rows` are indices, or a boolean for each row."""
-        rows = _arrays.replicated(rows)
+        rows = rows if route else _arrays.replicated(rows)
         if rows.dtype == bool:
             return self._replace(is_written=self.is_written | rows)
-        flags = jnp.ones(rows.shape, bool)
-        return self._replace(is_written=_kernels.put_many(self.is_written, rows, flags))
+        rows = route.flat(rows, rows.ndim) if route else rows.ravel()
+        flags = _kernels.routed.put(
+            self.is_written, rows, jnp.ones_like(rows, bool), route
+        )
+        return self._replace(is_written=flags)
 
-    def after_update(self, update: jax.Array | SparseRows) -> "Changes":
+    def after_update(
+        self, update: jax.Array | SparseRows, route: _kernels.Route | None
+    ) -> "Changes":
         if isinstance(update, SparseRows):
-            return self.after_writing(entries.flat_ids(sparse_rows.parts_of(update)))
-        # A deferred table is never exported.
-        return (
-            self
-            if is_guarded(update)
-            else self.after_writing(_arrays.any_in_row(update))
+            written = [part.ids for part in sparse_rows.parts_of(update)]
+        else:  # A deferred table is never exported.
+            written = [] if is_guarded(update) else [_arrays.any_in_row(update)]
+        return functools.reduce(
+            lambda x, rows: x.after_writing(rows, route), written, self
         )
 
 
 @jax.jit
 def _compare(
-    changes: Changes, vocab: Vocabulary, is_full: bool
+    changes: Changes, vocab: AnyVocabulary, is_full: bool
 ) -> tuple[jax.Array, jax.Array, Changes]:
     """The rows to export, those whose exported id has left, and a fresh start."""
     is_other = (vocab.ids[:, 0] != changes.exported[:, 0]) | (
         vocab.ids[:, 1] != changes.exported[:, 1]
     )
     return (
-        vocab.is_held & (changes.is_written | is_other | is_full),
+        vocab.is_held & (changes.is_written | is_full),
         packing.is_real(changes.exported) & is_other,
-        Changes(jnp.zeros_like(changes.is_written), jnp.copy(vocab.ids)),
+        Changes(
+            _xla.shard_like(is_other, jnp.zeros_like(is_other)), jnp.copy(vocab.ids)
+        ),
     )
 
 
 def take(
-    changes: Changes, vocab: Vocabulary, tables: Mapping[str, jax.Array], is_full: bool
+    changes: Changes,
+    vocab: AnyVocabulary,
+    tables: Mapping[str, jax.Array],
+    is_full: bool,
 ) -> "tuple[pa.Table, Changes]":
     import pyarrow as pa
 
@@ -77,9 +83,9 @@ def take(
             " every delta. Rename it."
         )
     is_changed, has_left, fresh = _compare(changes, vocab, is_full)
-    left = _kernels.to_host(changes.exported, np.flatnonzero(has_left))
+    left = _kernels.to_host(changes.exported, np.flatnonzero(_arrays.on_host(has_left)))
     left = left[np.asarray(vocab.find(left)) < 0]  # Others are back, in another row.
-    rows = np.flatnonzero(is_changed)
+    rows = np.flatnonzero(_arrays.on_host(is_changed))
     ids = packing.unpack_ids(np.concatenate([_kernels.to_host(vocab.ids, rows), left]))
     order = ids.argsort()
     rows = np.concatenate([rows, np.full(len(left), -1)])[order]

@@ -66,9 +66,13 @@ def save(folder: Folder, tree: object, labels: Sequence[str]) -> None:
 
 
 def restore(
-    folder: Folder, like: Tree, labels: Sequence[str], resized: Callable[[Shapes], Tree]
-) -> Tree:
-    """`resized` gives the types that `like` would have, from the stored shapes."""
+    folder: Folder, labels: Sequence[str], expect: Callable[[Shapes], tuple[Tree, Any]]
+) -> tuple[Tree, Shapes]:
+    """The stored tree, and its shapes by name.
+
+    From those, `expect` gives the types that the tree must have, and a like tree of
+    shardings. An array that its devices do not divide gets more rows, of zeros.
+    """
     import orbax.checkpoint as ocp
 
     with _manager(folder, create=False) as manager:
@@ -78,27 +82,33 @@ def restore(
                 " Pass the folder that TrainState.save was given."
             )
         stored: Any = manager.item_metadata(number)
-        stored = dict(stored.tree)
-        shapes = {name: tuple(x.shape) for name, x in stored.items()}
-        wanted = _arrays(jax.eval_shape(_without_keys, resized(shapes)))
-        _check(stored, wanted | dict.fromkeys(labels, _LABEL))
-        places = {
-            name: getattr(x, "sharding", None) for name, x in _arrays(like).items()
-        }
-        target = {
-            name: jax.ShapeDtypeStruct(
-                x.shape, x.dtype, sharding=places[name] or jnp.zeros(()).sharding
-            )
-            for name, x in wanted.items()
-        }
-        target |= dict.fromkeys(labels, _LABEL)
-        arrays: Any = manager.restore(number, args=ocp.args.StandardRestore(target))
+        shapes = {name: tuple(x.shape) for name, x in stored.tree.items()}
+        like, shardings = expect(shapes)
+        wanted = _arrays(jax.eval_shape(_without_keys, like))
+        _check(stored.tree, wanted | dict.fromkeys(labels, _LABEL))
+        places = {_name(path): x for path, x in jax.tree.leaves_with_path(shardings)}
+        target = {name: _placed(x, places[name]) for name, x in wanted.items()}
+        request = ocp.args.StandardRestore(
+            target | dict.fromkeys(labels, _LABEL), strict=False
+        )
+        arrays: Any = manager.restore(number, args=request)
 
     def leaf(path: KeyPath, old: Any) -> jax.Array:
         new = arrays[_name(path)] if old.size else jnp.zeros(old.shape, old.dtype)
         return jax.random.wrap_key_data(new, dtype=old.dtype) if _is_key(old) else new
 
-    return jax.tree.map_with_path(leaf, like)
+    return jax.tree.map_with_path(leaf, like), shapes
+
+
+def _placed(
+    x: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding
+) -> jax.ShapeDtypeStruct:
+    shape = x.shape
+    if shape:
+        length = len(sharding.device_set)
+        pieces = length // sharding.shard_shape((length, *shape[1:]))[0]
+        shape = -(-shape[0] // pieces) * pieces, *shape[1:]
+    return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
 
 
 def _check(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays
-from jaxopt_pd._ids.vocabulary import PREFETCHED, Vocabulary
+from jaxopt_pd._ids.sharded import AnyVocabulary
+from jaxopt_pd._ids.vocabulary import PREFETCHED
 
 
 class Backlog(NamedTuple):
@@ -35,26 +36,28 @@ class Backlog(NamedTuple):
         steps = jnp.minimum(self.steps + 1, PREFETCHED)
         return Backlog(batches, jnp.where(batches > 0, steps, 0))
 
-    def may_use(self, vocab: Vocabulary) -> jax.Array:
+    def may_use(self, vocab: AnyVocabulary) -> jax.Array:
         """For each row, whether one of these batches may hold its id."""
         return (self.batches > 0) & _arrays.in_range(vocab.idle, self.steps + 1)
 
-    def forget(self, vocab: Vocabulary, is_gone: jax.Array) -> Vocabulary:
+    def forget(self, vocab: AnyVocabulary, is_gone: jax.Array) -> AnyVocabulary:
         """No id gets the rows before these batches, which may sample any, are done."""
         return vocab._remove_for_later(is_gone, self.batches)
 
 
 @jax.jit
 def evict(
-    vocab: Vocabulary,
+    vocab: AnyVocabulary,
     backlog: Backlog,
     max_idle: ArrayLike | None,
     keep: ArrayLike | None,
-) -> Vocabulary:
+) -> AnyVocabulary:
     idle = vocab.idle
     stays = vocab.is_held if max_idle is None else (idle >= 0) & (idle <= max_idle)
     if keep is not None:  # Ties go by id, so that no result depends on the rows.
-        stays = _least(stays, keep, [idle.astype(jnp.uint32), *vocab.ids.T])
+        stays = _least(
+            stays, keep, [idle.astype(jnp.uint32), vocab.ids[:, 0], vocab.ids[:, 1]]
+        )
     return backlog.forget(vocab, ~stays)
 
 
@@ -68,7 +71,7 @@ def _least(
     is_chosen = jnp.zeros_like(is_candidate)
     for digits in (key >> shift & 0xFFFF for key in keys for shift in (16, 0)):
         digits = jnp.where(is_candidate, digits.astype(jnp.int32), 2**16)
-        sizes = jnp.zeros(2**16, jnp.int32).at[digits].add(1, mode="drop")
+        sizes = _arrays.histogram(digits, 2**16)
         fits = jnp.cumsum(sizes) <= count
         count -= sizes.sum(where=fits, dtype=jnp.int32)
         is_chosen |= digits < fits.sum()

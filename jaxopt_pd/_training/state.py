@@ -15,13 +15,21 @@ from jax.typing import ArrayLike
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _trees, _xla
 from jaxopt_pd._ctr import lifecycle
 from jaxopt_pd._ctr.optimizer import CtrState
-from jaxopt_pd._ctr.stats import is_ctr
 from jaxopt_pd._ctr.table import is_table
-from jaxopt_pd._ids import vocabulary
+from jaxopt_pd._ids import sharded, vocabulary
+from jaxopt_pd._ids.sharded import AnyVocabulary, ShardedVocabulary
 from jaxopt_pd._ids.vocabulary import Vocabulary
-from jaxopt_pd._optim import layout, matching, resetting
+from jaxopt_pd._optim import layout, resetting
 from jaxopt_pd._rows.guard import is_guarded
-from jaxopt_pd._training import changes, checkpoints, eviction
+from jaxopt_pd._training import (
+    admission,
+    changes,
+    checkpoints,
+    creation,
+    eviction,
+    moving,
+    restoring,
+)
 from jaxopt_pd._training import keyed as keying
 from jaxopt_pd._training.changes import Changes
 from jaxopt_pd._training.eviction import Backlog
@@ -48,7 +56,9 @@ class TrainState:
             "unknown" row, which `table[rows]` and Flax's `Embed` read for -1.
         opt_state: The optimizer's state.
         step: The calls of `apply_gradients` so far.
-        vocabularies: A `Vocabulary` by name. Their `idle` counts steps.
+        vocabularies: A `Vocabulary` by name. Their `idle` counts steps. For tables
+            that are split by rows it is split too, and offers `ids`, `size`, `refused`,
+            `idle`, `is_held`, `find` and `sample`.
         tx: The optimizer.
 
     Examples:
@@ -65,7 +75,7 @@ class TrainState:
     params: Any
     opt_state: Any
     step: jax.Array
-    vocabularies: dict[str, Vocabulary]
+    vocabularies: dict[str, AnyVocabulary]
     _key: jax.Array
     _changes: dict[str, Changes]
     _backlogs: dict[str, Backlog]
@@ -104,26 +114,31 @@ class TrainState:
         """
         if not isinstance(tx, optax.GradientTransformation):
             raise TypeError(f"tx must be an optax.GradientTransformation, got {tx!r}.")
-        params = jax.tree.map(_as_array, params)
+        params = jax.tree.map(creation.as_array, params)
         tables = keying.tables_by_name(keyed, params)
         counts = keying.by_name("min_count", min_count, tables)
         keying.check_names("vocabularies", vocabularies or {}, tables)
         each = {
-            name: _vocabulary(
-                name, len(own[0].of(params)), counts.get(name, 1), vocabularies or {}
+            name: creation.first_vocabulary(
+                name,
+                [x.of(params) for x in own],
+                counts.get(name, 1),
+                vocabularies or {},
             )
             for name, own in tables.items()
         }
         opt_state = (
-            tx.init(params) if opt_state is None else _adopted(opt_state, tx, params)
+            tx.init(params)
+            if opt_state is None
+            else creation.adopted(opt_state, tx, params)
         )
         return cls(
             params,
-            jax.tree.map(_as_array, opt_state),
+            jax.tree.map(creation.as_array, opt_state),
             jnp.zeros((), jnp.int32),
-            jax.tree.map(_as_array, each),
+            jax.tree.map(creation.as_array, each),
             _random.key_data(jax.random.key(0) if key is None else key),
-            {name: Changes.before_any_export(len(x.ids)) for name, x in each.items()},
+            {name: Changes.before_any_export(x) for name, x in each.items()},
             {name: Backlog.empty() for name in each},
             tx,
             tuple(tables.items()),
@@ -169,14 +184,21 @@ class TrainState:
         rows, state = {}, self
         for name, ids in packed.items():
             before = state.vocabularies[name]
-            # Only a step moves the clock of a vocabulary here.
-            rows[name], vocab = before._replace(calls=before.calls - 1).assign(
-                ids, axis_name=axis_name, local_axes=local_axes
+            rows[name], vocab = sharded.assign(
+                before, ids, axis_name=axis_name, local_axes=local_axes
             )
+            params, opt_state, written = admission.with_new_rows(
+                self.tx.init,
+                dict(self._keyed)[name],
+                self._key,
+                vocab,
+                sharded.parts_of(before).size,
+                (state.params, state.opt_state, state._changes[name]),
+            )
+            state = dataclasses.replace(state, params=params, opt_state=opt_state)
             state = state._with(
-                name, vocab, backlog=state._backlogs[name].after_assign()
+                name, vocab, written, state._backlogs[name].after_assign()
             )
-            state = _with_new_rows(state, name, before.size)
         return rows, state
 
     def find(self, packed: Mapping[str, ArrayLike]) -> dict[str, jax.Array]:
@@ -201,20 +223,18 @@ class TrainState:
         )
         steps = jax.tree.leaves(updates, is_guarded)
         for name, tables in self._keyed:
-            vocab, own = self.vocabularies[name], (steps[x.position] for x in tables)
-            if draws_by_id:  # The next assign must not write ids that are still read.
-                rows = (
-                    _kernels.gather(x.of(state.params), jnp.zeros(1, jnp.int32))
-                    for x in tables
+            vocab, written = self.vocabularies[name], self._changes[name]
+            for table in tables:
+                written = written.after_update(
+                    steps[table.position], sharded.route_of(vocab)
                 )
-                token = _xla.token_of(0.0, *rows)
-                vocab = vocab._replace(size=_xla.depend_on(token, vocab.size))
-            state = state._with(
-                name,
-                vocab._replace(calls=vocab.calls + 1),
-                functools.reduce(Changes.after_update, own, self._changes[name]),
-                self._backlogs[name].after_step(),
-            )
+            size, calls = sharded.parts_of(vocab).size, sharded.parts_of(vocab).calls
+            if draws_by_id:  # The next assign must not write ids that are still read.
+                first = jnp.zeros(1, jnp.int32)
+                rows = (_kernels.gather(x.of(state.params), first) for x in tables)
+                size = _xla.depend_on(_xla.token_of(0.0, *rows), size)
+            vocab = sharded.replace(vocab, size=size, calls=calls + 1)
+            state = state._with(name, vocab, written, self._backlogs[name].after_step())
         return state
 
     def evict(
@@ -256,7 +276,7 @@ class TrainState:
         )
         for name, vocab in self.vocabularies.items():
             if jax.tree.leaves(own := [limit.get(name) for limit in limits]):
-                vocab = vocabulary.checked(vocab)
+                sharded.parts_of(vocab)  # It refuses a stack.
                 state = state._with(
                     name, eviction.evict(vocab, self._backlogs[name], *own)
                 )
@@ -277,22 +297,38 @@ class TrainState:
         """
         settings = decay, delete_threshold, max_unseen
         for vocab in self.vocabularies.values():
-            vocabulary.checked(vocab)
+            sharded.parts_of(vocab)  # It refuses a stack.
         return _shrink(self, lifecycle.checked_settings(self.opt_state, *settings))
 
     def grow(self, name: str, num_rows: int) -> "TrainState":
         """Lengthens a vocabulary, its leaves and their state, on the same devices.
 
-        Each id keeps its row. A jitted step is compiled again for the new size.
+        A jitted step is compiled again for the new size. Each id keeps its row, unless
+        the tables are split: then all get new rows, the counts of `min_count` start
+        again, and `num_rows` is rounded up to a multiple of their owners.
         """
         keying.check_names("name", {name: None}, self.vocabularies)
         vocab, tables = self.vocabularies[name], dict(self._keyed)[name]
         self._refuse_deferred(tables, "grow")
-        vocabulary.check_growth(vocab, num_rows)
+        vocabulary.check_growth(len(sharded.parts_of(vocab).ids), num_rows)
+        if isinstance(vocab, ShardedVocabulary):
+            self._refuse_tracers("grow")
+            if self._backlogs[name].batches:
+                _checks.warn(
+                    f"grow gives the ids of {name!r} new rows, and batches may still"
+                    " hold their old ones. Assign those again, or grow when none is"
+                    " ahead."
+                )
+            return restoring.moved(
+                self, name, vocab.parts, len(vocab.ids), num_rows, vocab.route
+            )
         leaves, tree = jax.tree.flatten(self.params, resetting.is_wrapped)
         uses: list[Vocabulary | None] = [None] * len(leaves)
         for table in tables:
-            leaves[table.position] = _lengthened(leaves[table.position], num_rows)
+            old = leaves[table.position]
+            leaves[table.position] = resetting.with_start(
+                moving.zeros_like(old, num_rows), old
+            )
             uses[table.position] = vocab
         params, opt_state, grown = resetting.grow_state(
             self.tx,
@@ -304,7 +340,7 @@ class TrainState:
         return dataclasses.replace(self, params=params, opt_state=opt_state)._with(
             name,
             vocab._replace(refused=jnp.zeros_like(vocab.refused)),
-            self._changes[name].grow(num_rows),
+            moving.with_length(self._changes[name], vocab),
         )
 
     def take_changes(
@@ -329,7 +365,7 @@ class TrainState:
         deltas, state = {}, self
         for name, tables in self._keyed:
             self._refuse_deferred(tables, "take_changes")
-            vocab = vocabulary.checked(self.vocabularies[name])
+            vocab = sharded.replace(self.vocabularies[name])  # It refuses a stack.
             columns = {table.column: table.of(self.params) for table in tables}
             deltas[name], fresh = changes.take(
                 self._changes[name], vocab, columns, full
@@ -349,25 +385,27 @@ class TrainState:
                 f"state must be that of one device, got a stack of {len(self.step)}."
                 " Take one replica: jax.tree.map(lambda x: x[0], state)."
             )
-        checkpoints.save(folder, self, self._labels())
+        checkpoints.save(folder, self, restoring.labels(self))
 
     def restore(self, folder: checkpoints.Folder) -> "TrainState":
         """The state that `save` left in `folder`, with tables of the saved lengths.
 
         The optimizer, the initializers and the devices are those of this state. All
-        numbers are the saved ones, `min_count` too.
+        numbers are the saved ones, `min_count` too. If the tables were split over
+        another number of devices, the ids get new rows as in `grow`.
 
         Raises:
             FileNotFoundError: If the folder holds no checkpoint.
             ValueError: If its leaves are not those of this model and optimizer, or
                 are keyed in another way. It names the leaf.
         """
-        return checkpoints.restore(folder, self, self._labels(), self._resized)
+        return restoring.restore(self, folder)
 
     def __repr__(self) -> str:
+        if not isinstance(self.step, jax.Array):
+            return f"TrainState(params={self.params!r})"
         each = "".join(
-            f", {name!r}: {x.size} ids in {np.shape(x.last_seen)} rows, {x.refused}"
-            " refused"
+            f", {name!r}: {x.size} ids in {x.ids.shape[-2]} rows, {x.refused} refused"
             for name, x in self.vocabularies.items()
         )
         return f"TrainState(step {self.step}{each})"
@@ -375,7 +413,7 @@ class TrainState:
     def _with(
         self,
         name: str,
-        vocab: Vocabulary,
+        vocab: AnyVocabulary,
         changes: Changes | None = None,
         backlog: Backlog | None = None,
     ) -> "TrainState":
@@ -385,13 +423,6 @@ class TrainState:
             _changes=self._changes | {name: changes or self._changes[name]},
             _backlogs=self._backlogs | {name: backlog or self._backlogs[name]},
         )
-
-    def _labels(self) -> list[str]:
-        return [
-            f"keyed.{name}.{_trees.dotted(table.path)}"
-            for name, tables in self._keyed
-            for table in tables
-        ]
 
     def _holds(self, *kinds: type) -> bool:
         return any(isinstance(x, kinds) for x in layout.named_tuples(self.opt_state))
@@ -408,108 +439,9 @@ class TrainState:
                     " owed noise. Make a TrainState of the model from privacy.release."
                 )
 
-    def _resized(self, shapes: checkpoints.Shapes) -> "TrainState":
-        """The types of this state, with the vocabularies of a checkpoint."""
-        state: TrainState = jax.eval_shape(lambda x: x, self)
-        leaves, tree = jax.tree.flatten(state.params, resetting.is_wrapped)
-        for name, tables in self._keyed:
-            vocab = state.vocabularies[name]
-            vocab = Vocabulary(
-                *(
-                    x.update(shape=shapes.get(f"vocabularies.{name}.{field}", x.shape))
-                    for field, x in vocab._asdict().items()
-                )
-            )
-            blank = functools.partial(
-                Changes.before_any_export, num_rows := vocab.ids.shape[0]
-            )
-            state = state._with(name, vocab, jax.eval_shape(blank))
-            for position, *_ in tables:
-                if not resetting.is_wrapped(leaves[position]):
-                    leaves[position] = layout.with_rows(leaves[position], num_rows)
-        params = tree.unflatten(leaves)
-        opt_state = jax.eval_shape(self.tx.init, params)
-        return dataclasses.replace(state, params=params, opt_state=opt_state)
-
-
-def _vocabulary(
-    name: str, num_rows: int, min_count: int, given: Mapping[str, Vocabulary]
-) -> Vocabulary:
-    if name not in given:
-        return Vocabulary.empty(num_rows, min_count=min_count)
-    vocab = given[name]
-    if not isinstance(vocab, Vocabulary) or len(vocab.ids) != num_rows:
-        got = (
-            f"{len(vocab.ids)} rows"
-            if isinstance(vocab, Vocabulary)
-            else type(vocab).__name__
-        )
-        raise ValueError(
-            f"vocabularies[{name!r}] must be a Vocabulary of {num_rows} rows, as its"
-            f" tables have, got {got}. Size them by len(vocabulary.ids)."
-        )
-    if min_count == 1:
-        return vocab
-    blank = Vocabulary.empty(num_rows, min_count=min_count)
-    return vocab._replace(min_count=blank.min_count, sketch=blank.sketch)
-
-
-def _adopted(
-    given: optax.OptState, tx: optax.GradientTransformation, params: optax.Params
-) -> optax.OptState:
-    """That of a show/click table alone takes its place in that of the whole model."""
-    expected = jax.eval_shape(tx.init, params)
-    places = list(filter(is_ctr, layout.named_tuples(expected)))
-    if is_ctr(given) and len(places) == 1:
-        leaves, tree = jax.tree.leaves(given), jax.tree.structure(places[0])
-        if len(leaves) == tree.num_leaves:
-            given = jax.tree.map(
-                lambda x: tree.unflatten(leaves) if is_ctr(x) else x,
-                tx.init(params),
-                is_leaf=is_ctr,
-            )
-    return matching.checked(given, expected)
-
-
-def _as_array(x: Any) -> jax.Array:
-    """A weak dtype would change at the first step, and compile it again."""
-    x = jnp.asarray(x)
-    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
-
 
 def _count(argument: str, value: object) -> int:
     return min(_checks.integer(argument, value, 0), 2**31 - 1)
-
-
-def _lengthened(table: jax.Array, num_rows: int) -> jax.Array:
-    is_placed = not _checks.is_traced(table) and len(table.devices()) > 1
-    shape = num_rows, *table.shape[1:]
-    zeros = jnp.zeros(shape, table.dtype, device=table.sharding if is_placed else None)
-    return resetting.with_start(zeros, table)
-
-
-@functools.partial(jax.jit, static_argnames="name")
-def _with_new_rows(state: TrainState, name: str, size_before: jax.Array) -> TrainState:
-    vocab, tables = state.vocabularies[name], dict(state._keyed)[name]
-
-    def make(
-        carry: tuple[Any, Any, Changes], rows: jax.Array
-    ) -> tuple[Any, Any, Changes]:
-        params, opt_state, changes = carry
-        packed = _kernels.gather(vocab.ids, rows)
-        blocks = {
-            x.position: x.first_rows(state._key, packed, x.of(params)) for x in tables
-        }
-        new = resetting.reset_distinct(state.tx.init, params, opt_state, rows, blocks)
-        return *new, changes.after_writing(rows)
-
-    start = state.params, state.opt_state, state._changes[name]
-    params, opt_state, changes = vocabulary.for_new_rows(
-        vocab, size_before, make, start
-    )
-    return dataclasses.replace(state, params=params, opt_state=opt_state)._with(
-        name, vocab, changes
-    )
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -524,14 +456,11 @@ def _shrink(state: TrainState, settings: lifecycle.Settings) -> TrainState:
     state = dataclasses.replace(state, params=params, opt_state=opt_state)
     for name, vocab in state.vocabularies.items():
         pairs = zip(names, verdicts, strict=True)
-        if each := [
-            _arrays.replicated(x.is_evicted)
-            for owner, x in pairs
-            if x and owner == name
-        ]:
-            backlog, evicted = state._backlogs[name], jnp.stack(each)
+        if each := [x.is_evicted for owner, x in pairs if x and owner == name]:
+            backlog, route = state._backlogs[name], sharded.route_of(vocab)
+            evicted = jnp.stack(each if route else list(map(_arrays.replicated, each)))
             vocab = backlog.forget(vocab, evicted.all(0) & ~backlog.may_use(vocab))
             state = state._with(
-                name, vocab, state._changes[name].after_writing(evicted.any(0))
+                name, vocab, state._changes[name].after_writing(evicted.any(0), route)
             )
     return state

@@ -62,11 +62,11 @@ def test_each_device_of_a_map_runs_them():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_a_sharded_table_takes_the_plain_path(kind):
+def test_a_sharded_table_has_kernels_only_where_it_is_routed(kind):
     expected = jax.jit(step)(TABLE, IDS)
     with jax.set_mesh(mesh_of(jax.sharding.AxisType[kind])):
         table = jax.device_put(TABLE, P("d"))
-        assert not has_kernels(step, table, IDS)
+        assert has_kernels(step, table, IDS) == (kind == "Explicit")
         assert_close(jax.jit(step)(table, IDS), expected)
 
 

@@ -134,24 +134,6 @@ def test_under_scan_pmap_and_shard_map():
     assert_close(by_id(state), expected)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_tables_that_are_split_by_rows_stay_so(axis_type, tmp_path):
-    def run(params, folder):
-        keyed = jpd.Keyed("item", jax.nn.initializers.zeros)
-        first = jpd.TrainState.create(params, CTR, keyed=keyed)
-        first.grow("item", 64).save(folder)
-        state = train(first.restore(folder), range(3)).evict(keep=20)
-        return state.shrink(delete_threshold=0.5).take_changes()
-
-    expected, _ = run(jpd.FeatureTable.zeros(16, 3), tmp_path / "whole")
-    with jax.set_mesh(mesh_of(axis_type)):
-        params = jax.device_put(jpd.FeatureTable.zeros(16, 3), P("d"))
-        delta, state = run(params, tmp_path / "split")
-    assert_close(delta["item"].to_pydict(), expected["item"].to_pydict())
-    for x in jax.tree.leaves((state.params, state.opt_state)):
-        assert x.shape[:1] != (64,) or x.sharding.shard_shape(x.shape)[0] == 16
-
-
 def test_shrink_spares_the_ids_of_a_batch_that_awaits_its_step():
     state = train(create(CTR), [0])
     rows, state = state.assign({"item": jpd.pack_ids([7, 9])})

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad
 
-from jaxopt_pd import _arrays
 from jaxopt_pd._kernels import primitive, repeats, sums, tables
 from jaxopt_pd._kernels.routing import rounds
 from jaxopt_pd._kernels.routing.route import Route
@@ -52,10 +51,8 @@ def _fetch(
     flat = route.flat(
         ids if fill is not None else ids.clip(0, len(table) - 1), ids.ndim
     )
-    rows = _arrays.resize(route.run(on_device, table, flat)[1], ids.size)
     wanted: Any = definition.out_avals[0]
-    sharding = wanted.sharding if wanted.sharding.mesh.explicit_axes else None
-    return jnp.reshape(rows, wanted.shape, out_sharding=sharding)
+    return route.unflat(route.run(on_device, table, flat)[1], wanted)
 
 
 def _batch(

@@ -19,7 +19,7 @@ from jaxopt_pd._kernels.routing.route import Route
 Carry = TypeVar("Carry")
 # (what the owner keeps, its rows, their payload) -> (what it keeps, an answer for each)
 Serve = Callable[[Carry, jax.Array, Any], tuple[Carry, Any]]
-_LAST = np.uint32(2**32 - 1)
+_LAST = np.uint32(2**31)  # after every turn
 
 
 def capacity(length: int, owners: int) -> int:
@@ -36,7 +36,7 @@ class _Progress(NamedTuple):
 
 
 def _counts(owner: jax.Array, is_chosen: jax.Array, owners: int) -> jax.Array:
-    return tables.add(jnp.zeros(owners, jnp.int32), owner, is_chosen.astype(jnp.int32))
+    return _arrays.histogram(jnp.where(is_chosen, owner, -1), owners)
 
 
 def _limits(owner: jax.Array, turn: jax.Array, owners: int, size: int) -> jax.Array:
@@ -90,7 +90,7 @@ def exchange(
 
     Args:
         route: Of the table.
-        ids: Distinct, among -1.
+        ids: Among -1. It saves rounds if they are distinct.
         rows_each: The rows that one owner has.
         payload: Arrays with a row for each id.
         serve: Gets ids as rows of the owner's part, in the order of their senders.
@@ -124,7 +124,7 @@ def exchange(
 
     def one_round(now: _Progress) -> _Progress:
         owner = jnp.where(now.waiting < 0, -1, now.waiting // rows_each)
-        turn = _random.scrambled(now.waiting.astype(jnp.uint32))
+        turn = _random.scrambled(now.waiting.astype(jnp.uint32)) >> 1
         limits = lax.pmin(
             _limits(owner, turn, route.owners, size), route.mesh.axis_names
         )
@@ -135,7 +135,7 @@ def exchange(
             lambda x, new: tables.put_distinct(x, places, new), now.answers, answers
         )
         return _Progress(
-            jnp.where(is_chosen, -1, now.waiting),
+            tables.put_distinct(now.waiting, places, jnp.full_like(places, -1)),
             (limits < _LAST).any(),
             carry,
             answers,

@@ -9,6 +9,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
+from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks
 
@@ -51,6 +52,13 @@ class Route:
         route = cls(mesh, _names(spec[0]) or tuple(named))
         return route if route.owners > 1 and kind.shape[0] % route.owners == 0 else None
 
+    @classmethod
+    def as_placed(cls, table: jax.Array) -> "Route | None":
+        """Outside `jit`, an array shows its split on automatic axes too."""
+        sharding = None if _checks.is_traced(table) else table.sharding
+        spec = tuple(sharding.spec) if isinstance(sharding, jax.NamedSharding) else ()
+        return None if any(spec[1:]) else cls.of(table, *spec[:1])
+
     @property
     def owners(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.rows)
@@ -90,10 +98,22 @@ class Route:
             lambda x: self.spread(_arrays.resize(x, self.rounded(len(x)))), entries
         )
 
-    def flat(self, x: jax.Array, axes: int) -> jax.Array:
+    def flat(self, x: jax.Array, axes: int, fill: ArrayLike | None = None) -> jax.Array:
         """Joins so many leading axes into a list of entries."""
         x = self.spread(x) if axes else x
-        return self.split(x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]))
+        x = x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
+        if fill is not None and (more := self.rounded(len(x)) - len(x)):
+            x = jnp.concatenate([x, jnp.full((more, *x.shape[1:]), fill, x.dtype)])
+        return self.split(x)
+
+    def unflat(self, entries: jax.Array, kind: jax.core.ShapedArray) -> jax.Array:
+        """The entries as an array of that type, without their padding."""
+        axes = kind.ndim - entries.ndim + 1
+        entries = _arrays.resize(entries, math.prod(kind.shape[:axes]))
+        sharding = None
+        if (mesh := self._mesh_in_force()).explicit_axes:
+            sharding = jax.NamedSharding(mesh, kind.sharding.spec)
+        return jnp.reshape(entries, kind.shape, out_sharding=sharding)
 
     def run(
         self,

@@ -1,4 +1,4 @@
-"""Trains a table that is split by rows over several processes, with checkpoints.
+"""Trains a table of raw ids that is split over several processes, with checkpoints.
 
 Start it once for each process, with the same arguments but for `--process`:
 
@@ -9,41 +9,46 @@ Started again, on any number of devices, it goes on from the last checkpoint.
 """
 
 import argparse
+import contextlib
 import functools
 import pathlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 from jax import P
-from jax.sharding import AxisType
 
 import jaxopt_pd as jpd
 
-ROWS, WIDTH, BATCH, FIELDS = 2**14, 8, 96, 4
+ROWS, WIDTH, BATCH, FIELDS = 12_000, 8, 96, 4
 tx = jpd.rowwise_adagrad(0.05)
 
 
-def loss(table: jax.Array, ids: jax.Array, labels: jax.Array) -> jax.Array:
-    logits = (table[ids].sum(1) ** 2).sum(1) - 1
+def loss(table: jax.Array, rows: jax.Array, labels: jax.Array) -> jax.Array:
+    logits = (jpd.lookup(table, rows, combiner="sum") ** 2).sum(1) - 1
     return optax.sigmoid_binary_cross_entropy(logits, labels).sum()
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def train(run: dict[str, Any], ids: jax.Array, labels: jax.Array) -> dict[str, Any]:
-    grads = jpd.grad(loss)(run["table"], ids, labels)
-    updates, state = tx.update(grads, run["state"], run["table"])
-    return {"table": optax.apply_updates(run["table"], updates), "state": state}
+def train(
+    state: jpd.TrainState, packed: jax.Array, labels: jax.Array
+) -> jpd.TrainState:
+    """As for one device. The table's type shows its split, so each id is routed."""
+    rows, state = state.assign({"id": packed})
+    return state.apply_gradients(jpd.grad(loss)(state.params, rows["id"], labels))
 
 
-def batch(step: int) -> tuple[jax.Array, jax.Array]:
+def start(table: jax.Array) -> jpd.TrainState:
+    return jpd.TrainState.create(
+        table, tx, keyed=jpd.Keyed("id", jpd.uniform_rows(0.1))
+    )
+
+
+def batch(step: int) -> tuple[np.ndarray, np.ndarray]:
     """A function of the step, so that a restored run sees the same data."""
-    rng = np.random.default_rng(step)
-    ids = jpd.hash_ids(rng.zipf(1.5, (BATCH, FIELDS)), ROWS)
-    return jax.device_put((ids, np.float32(ids[:, 0] % 2)), P("rows"))
+    ids = np.random.default_rng(step).zipf(1.5, (BATCH, FIELDS))
+    return jpd.pack_ids(ids), np.float32(ids[:, 0] % 2)
 
 
 def main() -> None:
@@ -64,26 +69,20 @@ def main() -> None:
             options.process,
             coordinator_bind_address=options.coordinator,
         )
-    jax.set_mesh(jax.make_mesh((jax.device_count(),), ("rows",), (AxisType.Auto,)))
+    jax.set_mesh(jax.make_mesh((jax.device_count(),), ("rows",)))
 
-    # Each device makes its own rows. The whole table is never in one place.
-    first_rows = functools.partial(jpd.uniform_rows(0.1), shape=(ROWS, WIDTH))
-    table = jax.jit(first_rows, out_shardings=P("rows"))(jax.random.key(0))
-    run = {"table": table, "state": tx.init(table)}
-
-    settings = ocp.CheckpointManagerOptions(max_to_keep=2)
-    with ocp.CheckpointManager(options.directory.absolute(), options=settings) as saver:
-        start = saver.latest_step() or 0
-        if start:
-            run = saver.restore(start, args=ocp.args.StandardRestore(run))
-        print(f"from step {start} on {jax.device_count()} devices", flush=True)
-        for step in range(start + 1, options.steps + 1):
-            run = train(run, *batch(step))
-            if step % 10 == 0 or step == options.steps:
-                saver.save(step, args=ocp.args.StandardSave(run))
-                saver.wait_until_finished()
-                norm = jnp.linalg.norm(run["table"])
-                print(f"saved step {step}, table norm {norm:.5f}", flush=True)
+    # No device ever holds the whole table, or the whole vocabulary.
+    num_rows = ROWS - ROWS % jax.device_count()
+    state = start(jnp.zeros((num_rows, WIDTH), out_sharding=P("rows")))
+    with contextlib.suppress(FileNotFoundError):
+        state = state.restore(options.directory)
+    print(f"from step {state.step} on {jax.device_count()} devices", flush=True)
+    for step in range(int(state.step) + 1, options.steps + 1):
+        state = train(state, *jax.device_put(batch(step), P("rows")))
+        if step % 10 == 0 or step == options.steps:
+            delta, state = state.take_changes()
+            state.save(options.directory)
+            print(f"saved step {step}, with {len(delta['id'])} changed ids", flush=True)
 
 
 if __name__ == "__main__":

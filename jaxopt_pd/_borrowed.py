@@ -91,12 +91,20 @@ def may_be_computed(x: Any) -> bool:
     )
 
 
+def is_partitioned(context: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA may split what is being lowered over devices."""
+    axes = context.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return any(
+            n > 1 and x not in axes.manual_axes for x, n in axes.mesh.shape.items()
+        )
+    return axes.num_devices > 1
+
+
 def is_for_one_cpu_here(context: mlir.LoweringRuleContext) -> bool:
     """Whether what is being lowered runs in this process, whole on each device."""
     module = context.module_context
-    if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
-        return False
-    axes = module.axis_context
-    if isinstance(axes, mlir.SPMDAxisContext):
-        return all(n == 1 or x in axes.manual_axes for x, n in axes.mesh.shape.items())
-    return axes.num_devices == 1
+    is_here = not module.lowering_parameters.for_export
+    return (
+        is_here and tuple(module.platforms) == ("cpu",) and not is_partitioned(context)
+    )

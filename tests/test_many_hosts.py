@@ -1,16 +1,14 @@
 import contextlib
 import os
 import pathlib
+import re
 import socket
 import subprocess
 import sys
 import threading
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
-import jaxopt_pd as jpd
 from examples import many_hosts
 from tests.helpers import assert_close
 
@@ -44,32 +42,23 @@ def finish(directory, processes, devices):
     with cluster(directory, processes, devices) as hosts:
         output = hosts[0].stdout.read()
         assert [host.wait() for host in hosts] == [0] * processes
-    blank = {
-        "state": {"count": np.zeros((), "i4"), "g2sum": np.zeros(2**14, "f4")},
-        "table": np.zeros((2**14, 8), "f4"),
-    }
-    with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(directory / str(STEPS) / "default", blank), output
+    return output
 
 
-def alone():
-    """The same steps in this process, on one device."""
-    shape = many_hosts.ROWS, many_hosts.WIDTH
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:1], ("rows",))):
-        table = jpd.uniform_rows(0.1)(jax.random.key(0), shape)
-        run = {"table": table, "state": many_hosts.tx.init(table)}
-        for step in range(1, STEPS + 1):
-            run = many_hosts.train(run, *many_hosts.batch(step))
-    return run
+def weights(state):
+    return state.take_changes(full=True)[0]["id"].to_pydict()
 
 
 def test_a_killed_run_goes_on_in_two_processes_and_matches_one_device(tmp_path):
-    with cluster(tmp_path, processes=1, devices=2) as (host,):
-        assert "from step 0 on 2 devices" in host.stdout.readline()
+    with cluster(tmp_path, processes=1, devices=3) as (host,):
+        assert "from step 0 on 3 devices" in host.stdout.readline()
         assert any("saved step 10" in line for line in host.stdout)
         host.kill()
-    run, output = finish(tmp_path, processes=2, devices=2)
-    assert "from step 10 on 4 devices" in output or "from step 20 on 4" in output
-    assert run["state"]["count"] == STEPS
-    assert run["state"]["g2sum"].any()
-    assert_close(run, alone())
+    output = finish(tmp_path, processes=2, devices=2)
+    assert re.search("from step [123]0 on 4 devices", output)
+    alone = many_hosts.start(np.zeros((many_hosts.ROWS, many_hosts.WIDTH), "f4"))
+    restored = alone.restore(tmp_path)
+    for step in range(1, STEPS + 1):
+        alone = many_hosts.train(alone, *many_hosts.batch(step))
+    assert restored.step == STEPS
+    assert_close(weights(restored), weights(alone))

@@ -87,8 +87,10 @@ class Batch(NamedTuple):
         cls, seen: Impressions, ids: jax.Array, ledger: Ledger, route: _kernels.Route
     ) -> "Batch":
         given = ids, jnp.stack([seen.shows, seen.clicks], axis=-1), seen.slots
-        flat = jax.tree.map(lambda x: route.flat(x, ids.ndim), given)
-        ids, counts, slots = _kernels.routed.by_id(*flat, len(ledger.tags), route)
+        ids, counts, slots = jax.tree.map(lambda x: route.flat(x, seen.ids.ndim), given)
+        ids, counts, slots = _kernels.routed.by_id(
+            ids, counts, slots, len(ledger.tags), route
+        )
         tags = Tags.unpack(_kernels.routed.read(ledger.tags, ids, route))
         return cls(ids, counts, slots, tags, route)
 

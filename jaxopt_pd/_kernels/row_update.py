@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks, _xla
+from jaxopt_pd import _arrays, _borrowed, _checks, _xla
 from jaxopt_pd._kernels import blocks, primitive, sums
 from jaxopt_pd._kernels.bag_gradients import Pooled
 from jaxopt_pd._kernels.blocks import Formula, Operands, Plus, Updated
@@ -60,7 +60,9 @@ def update_rows(
     given = Operands(ids, terms, list(per_entry), repeats, tables, jnp.asarray(token))
     if route is not None:
         return _on_each_owner(formula, given, num_rows // route.owners, route)
-    given = Operands(*jax.tree.map(_arrays.replicated, given[:4]), *given[4:])
+    given = jax.tree.map(_arrays.replicated, given._replace(tables=[]))._replace(
+        tables=tables
+    )
     # Outside jit, a formula that is made anew at each step would be compiled anew.
     if not _checks.is_tracing() or not ids.size:
         return blocks.at_once(formula, given, num_rows)
@@ -81,11 +83,12 @@ def _on_each_owner(
             row = jax.tree.leaves((first_row + rows, rest))
             return outputs.unflatten(retracing.run(traced.jaxpr, consts, *row))
 
-        own = Operands(*entries, None, tables, jnp.bool_(False))
+        own = entries._replace(tables=tables, token=jnp.bool_(False))
         ids, new, results = _bind(on_own_rows, own, rows_each, route)
         return new, (ids, results)
 
-    entries = _xla.depend_on(given.token, given.ids), given.terms, given.per_entry
+    ids = _xla.depend_on(given.token, given.ids)
+    entries = given._replace(ids=ids, repeats=None, tables=[], token=None)
     new, (ids, results) = route.run(
         on_device, given.tables, entries, list(traced.consts)
     )
@@ -241,7 +244,7 @@ def _routed(*arrays: jax.Array, update: _Update) -> list[jax.Array]:
 
     def serve(new: list[Any], ids: jax.Array, sent: Any) -> tuple[list[Any], Any]:
         now = [t if x is None else x for t, x in zip(given.tables, new, strict=True)]
-        operands = Operands(ids, *sent, None, now, given.token)
+        operands = Operands(ids, sent[0], sent[1], None, now, given.token)
         flat = update_p.bind(*jax.tree.leaves((operands, consts)), update=at_owner)
         ids, new, results = outputs.unflatten(flat)
         return new, (None if ids is None else ids >= 0, results)
@@ -258,8 +261,9 @@ def _routed(*arrays: jax.Array, update: _Update) -> list[jax.Array]:
 def _on_a_cpu(
     context: mlir.LoweringRuleContext, *, update: _Update
 ) -> Callable[..., list[jax.Array]]:
-    if update.route:
-        return functools.partial(_routed, update=update)
+    # On a split table, each turn of a loop would wait for all devices.
+    if update.route or _borrowed.is_partitioned(context):
+        return functools.partial(_definition, update=update)
     plain = functools.partial(_in_blocks, blocks.in_rounds, update=update)
     compiled = functools.partial(_by_kernel, update=update)
     return choice.first_that_runs(context, compiled, plain)

@@ -14,6 +14,7 @@ from jax import P
 from jax.experimental import topologies
 
 from tests.accelerators.steps import STEPS
+from tests.routing import scaling
 
 # No array of a batch has this many rows, or a quarter of them.
 ROWS = 2**24
@@ -22,16 +23,17 @@ jax.config.update("jax_enable_compilation_cache", False)
 
 
 @functools.cache
-def devices_of(chip):
+def devices_of(chip, count=4):
     if chip == "h100":
         text = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
-        options = {"target_config": text, "topology": "1x1x4"}
+        options = {"target_config": text, "topology": f"1x1x{count}"}
         return topologies.get_topology_desc(chip, "cuda", **options).devices
     assert chip == "v5e", f"CHIPS must be among h100 and v5e, got {chip}."
     # libtpu would ask a cloud's metadata server.
     assert os.environ["TPU_SKIP_MDS_QUERY"] == "1"
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
-    return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+    side = math.isqrt(count)
+    return topologies.get_topology_desc(f"v5e:{side}x{side}", "tpu").devices
 
 
 def placed(tree, mesh, spec):
@@ -117,3 +119,8 @@ class TestCompiled:
         given = split_by_rows(carry, mesh), placed(batch, mesh, P("d"))
         compiled = check(name, chip, step, *given, ROWS // 4)
         assert_split_by_rows(carry, compiled.output_shardings)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_routed_bytes_and_memory_fall_with_the_devices(chip):
+    scaling.assert_both_fall(devices_of(chip, 16))

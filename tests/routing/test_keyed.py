@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 
 import jax
 import numpy as np
@@ -15,6 +16,9 @@ from tests.ids import formats
 from tests.routing.test_rows import mesh_of
 from tests.training import runs
 from tests.training.runs import ADAMW, CTR, NORMAL, batch, by_id
+from tests.training.test_checkpoints import FROZEN_FOLDER, freeze
+
+FROZEN = FROZEN_FOLDER / "sharded_train_state"
 
 
 def create(tx, num_rows, **options):
@@ -98,6 +102,31 @@ def test_a_checkpoint_restores_on_any_number_of_devices(tmp_path):
             assert_identical(create(CTR, 24).restore(tmp_path), state)
 
 
+@pytest.mark.parametrize("layout", ["explicit", "auto"])
+def test_it_needs_no_mesh_in_force(layout):
+    split = jax.NamedSharding(mesh_of(layout), P("d"))
+    table, tx = jax.device_put(np.zeros((64, 2), "f4"), split), jpd.sparse_sgd(1.0)
+    state = jpd.TrainState.create(
+        table, tx, keyed=jpd.Keyed("id", jax.nn.initializers.ones)
+    )
+    rows, state = state.assign({"id": jpd.pack_ids([5, 5, 6])})
+    grad = jpd.grad(lambda x, rows: jpd.lookup(x, rows).sum(), row_axis="d")
+    grads = jax.jit(grad)(state.params, rows["id"])
+    delta, _ = state.apply_gradients(grads).take_changes()
+    assert delta["id"]["params"].to_pylist() == [[-1, -1], [0, 0]]
+
+
+def frozen_run():
+    return train(train(create(CTR, 96), range(3)).take_changes()[1].evict(keep=20), [3])
+
+
+def test_a_frozen_sharded_checkpoint_finds_its_ids_and_goes_on(tmp_path):
+    shutil.unpack_archive(f"{FROZEN}.orbax.zip", tmp_path)
+    with on(4), np.load(f"{FROZEN}.resumed.npz") as recorded:
+        state = train(create(CTR, 8).restore(tmp_path), [4, 5])
+        assert_close(by_id(state), list(recorded.values()))
+
+
 def test_ids_that_all_go_to_one_owner_or_share_a_key_keep_their_own_rows():
     span, keys = (2**31 - 2) // 4, {}
     for x in range(400_000):
@@ -110,3 +139,8 @@ def test_ids_that_all_go_to_one_owner_or_share_a_key_keep_their_own_rows():
         held = jpd.unpack_ids(state.vocabularies["item"].ids)
         assert held[np.asarray(rows["item"])].tolist() == ids.tolist()
         assert state.vocabularies["item"].size == len(set(ids))
+
+
+if __name__ == "__main__":  # with JAX_NUM_CPU_DEVICES=4
+    with on(4):
+        freeze(FROZEN, frozen_run(), lambda state: by_id(train(state, [4, 5])))

@@ -1,5 +1,10 @@
 """Steps on tables that are split by rows, against the same steps on one device."""
 
+import os
+import pathlib
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +31,7 @@ BATCHES = [np.int32(x) for x in BATCHES.values()]
 LAYOUTS = {
     "explicit": (AxisType.Explicit, {"d": 4}),
     "auto": (AxisType.Auto, {"d": 4}),
+    "explicit on 16": (AxisType.Explicit, {"d": 16}),
     "explicit with data": (AxisType.Explicit, {"data": 2, "d": 2}),
     "auto with data": (AxisType.Auto, {"d": 2, "data": 2}),
 }
@@ -34,7 +40,9 @@ LAYOUTS = {
 def mesh_of(layout):
     kind, sizes = LAYOUTS[layout]
     shape, kinds = tuple(sizes.values()), (kind,) * len(sizes)
-    return jax.make_mesh(shape, tuple(sizes), kinds, devices=jax.devices("cpu")[:4])
+    return jax.make_mesh(
+        shape, tuple(sizes), kinds, devices=jax.devices("cpu")[: np.prod(shape)]
+    )
 
 
 def train(tx, loss, layout=None, dtype=jnp.float32, **options):
@@ -198,3 +206,13 @@ def test_the_show_click_table_and_deferred_noise(name, layout):
         for i in range(3):
             carry = step(*carry, *jax.device_put(registry.batch(i), P(mesh.axis_names)))
     assert_close(carry, expected)
+
+
+def test_on_16_devices():
+    file = pathlib.Path(__file__).with_name("on_16_devices.py")
+    settings = {"JAXOPT_PD_DEVICES": "16", "JAXOPT_PD_OPTIMIZED": "1"}
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", file],
+        env=os.environ | settings,
+        check=True,
+    )

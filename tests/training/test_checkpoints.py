@@ -15,7 +15,8 @@ import jaxopt_pd as jpd
 from tests.helpers import assert_close, assert_identical
 from tests.training.runs import ADAMW, CTR, NORMAL, batch, by_id, create, train
 
-FROZEN = pathlib.Path(__file__).parents[1] / "frozen/train_state"
+FROZEN_FOLDER = pathlib.Path(__file__).parents[1] / "frozen"
+FROZEN = FROZEN_FOLDER / "train_state"
 
 
 def busy():
@@ -124,10 +125,16 @@ def test_a_folder_without_a_checkpoint(tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-if __name__ == "__main__" and not os.path.exists(f"{FROZEN}.orbax.zip"):
+def freeze(name, state, resume):
+    if os.path.exists(f"{name}.orbax.zip"):
+        return
     with tempfile.TemporaryDirectory() as place:
-        busy().save(place)
+        state.save(place)
         for marker in pathlib.Path(place).rglob("commit_success.txt"):
             marker.write_text("")  # It holds a path.
-        shutil.make_archive(f"{FROZEN}.orbax", "zip", place)
-    np.savez_compressed(f"{FROZEN}.resumed.npz", *go_on(busy()))
+        shutil.make_archive(f"{name}.orbax", "zip", place)
+    np.savez_compressed(f"{name}.resumed.npz", *jax.tree.leaves(resume(state)))
+
+
+if __name__ == "__main__":
+    freeze(FROZEN, busy(), go_on)

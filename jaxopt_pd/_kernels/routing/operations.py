@@ -79,7 +79,7 @@ def _jvp(
     **_: object,
 ) -> tuple[jax.Array, jax.Array]:
     change = fetch(tangents[0], arrays[1], route, fill=None if fill is None else 0)
-    return fetch(*arrays, route, fill=fill), change
+    return fetch(arrays[0], arrays[1], route, fill=fill), change
 
 
 def _transpose(
@@ -93,8 +93,8 @@ def _transpose(
 ) -> list[jax.Array | None]:
     zeros = ad.zeros_like_aval(table.aval)
     ids = ids if fill is not None else ids.clip(0, len(zeros) - 1)
-    entries = (route.flat(x, ids.ndim) for x in (ids, ad.instantiate_zeros(cotangent)))
-    return [add(zeros, *entries, route), None]
+    rows = route.flat(ad.instantiate_zeros(cotangent), ids.ndim)
+    return [add(zeros, route.flat(ids, ids.ndim), rows, route), None]
 
 
 fetch_p = primitive.define(

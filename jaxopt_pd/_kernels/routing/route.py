@@ -1,6 +1,7 @@
 """How a table and a batch lie on a mesh."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -74,7 +75,9 @@ class Route:
 
     def _placed(self, axes: Names, x: jax.Array, axis: int = 0) -> jax.Array:
         mesh = self._mesh_in_force()
-        if not mesh.explicit_axes:
+        # Outside jit, and with no mesh in force, nothing says which devices are meant.
+        is_adrift = jax.sharding.get_abstract_mesh().empty and not _checks.is_tracing()
+        if is_adrift or not mesh.explicit_axes:
             return x
         explicit = tuple(x for x in axes if x in mesh.explicit_axes)
         spec = jax.P(*[None] * axis, explicit or None)
@@ -123,6 +126,9 @@ class Route:
         *shared: object,
     ) -> tuple[Any, Any]:
         """Runs `(tables, entries, *shared) -> (tables, entries)` on each device."""
+        if not _checks.is_tracing():  # Even an unused table says where to run.
+            whole = jax.jit(functools.partial(self.run, function), keep_unused=True)
+            return whole(tables, entries, *shared)
         specs = jax.P(self.rows), jax.P(self.mesh.axis_names)
         mapped = jax.shard_map(
             function,
@@ -132,7 +138,6 @@ class Route:
             check_vma=False,
         )
         tables = jax.tree.map(lambda x: self._placed(self.rows, jnp.asarray(x)), tables)
-        mapped = mapped if _checks.is_tracing() else jax.jit(mapped)
         return mapped(tables, self.split(entries), *shared)
 
     def locally(self, function: Callable[[Any], Tree], entries: object) -> Tree:

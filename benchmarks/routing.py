@@ -49,7 +49,10 @@ def make_step(tx: Any, row_axis: str | None) -> Any:
 
 
 def start(
-    distribution: str, row_axis: str | None, layers: tuple[int, ...] = ()
+    distribution: str,
+    row_axis: str | None,
+    batch: int = BATCH,
+    layers: tuple[int, ...] = (),
 ) -> tuple[Callable[[], float], Any, int]:
     """A timer of one step, the compiled step, and its rounds."""
     sizes = itertools.pairwise((FIELDS * w.WIDTH, *layers))
@@ -61,12 +64,11 @@ def start(
     }
     tx = jpd.rowwise_adagrad_v2(w.RATE)
     batches = [
-        jax.device_put(x, P("d"))
-        for x in w.ids(ROWS, (BATCH, FIELDS), distribution, 16)
+        jax.device_put(x, P("d")) for x in w.ids(ROWS, (batch, FIELDS), distribution, 4)
     ]
     is_routed = row_axis and len(params["table"].devices()) > 1
     rounds = (
-        max(traffic.count_rounds(params["table"], x) for x in batches[:4])
+        max(traffic.count_rounds(params["table"], x) for x in batches)
         if is_routed
         else 1
     )
@@ -83,6 +85,7 @@ def start(
 
 
 def host_devices() -> None:
+    jax.config.update("jax_num_cpu_devices", 16)
     print(
         "| Devices | Ids | Way | Rounds | Received (MB) | Temporary (MB) | Step (ms) |"
     )
@@ -107,6 +110,7 @@ def host_devices() -> None:
 
 def on_paper() -> None:
     """A billion rows, and 8,192 examples of 26 ids. Nothing is run."""
+    jax.config.update("jax_num_cpu_devices", 256)
     print("\n| Devices | Rule | Stored (GB) | Received (MB) | Temporary (MB) |")
     print("| --: | --- | --: | --: | --: |")
     for count, rule in itertools.product(
@@ -143,7 +147,7 @@ def work(coordinator: str, processes: int, process: int, *layers: int) -> None:
             coordinator, processes, process, coordinator_bind_address=coordinator
         )
     with on_devices(processes):
-        milliseconds, *_ = start("uniform", "d", layers)
+        milliseconds, *_ = start("uniform", "d", 4 * BATCH, layers)
         for _ in sys.stdin:
             print("took", milliseconds(), flush=True)
 
@@ -187,10 +191,11 @@ def two_processes() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        work(sys.argv[1], *map(int, sys.argv[2:]))
+    parts = {f.__name__: f for f in (two_processes, host_devices, on_paper)}
+    if not sys.argv[1:]:  # Each has its own number of devices.
+        for part in parts:
+            subprocess.run([sys.executable, "-m", __spec__.name, part], check=True)
+    elif sys.argv[1] in parts:
+        parts[sys.argv[1]]()
     else:
-        two_processes()
-        jax.config.update("jax_num_cpu_devices", 256)
-        host_devices()
-        on_paper()
+        work(sys.argv[1], *map(int, sys.argv[2:]))

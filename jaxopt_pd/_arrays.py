@@ -106,9 +106,9 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
-def on_host(x: jax.Array) -> np.ndarray:
+def on_host(x: ArrayLike) -> np.ndarray:
     """All of `x`. If it is split over processes, they must all call this."""
-    if x.is_fully_addressable:
+    if not isinstance(x, jax.Array) or x.is_fully_addressable:
         return np.asarray(x)
     return np.asarray(multihost_utils.process_allgather(x, tiled=True))
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxopt_pd import _arrays, _checks, _kernels
@@ -81,10 +82,13 @@ def moved(
     *new, is_written, last_seen = new
     new = _with_unknown_row(new, arrays, length)
     blank = sharded.parts_of(empty(new[0], route, int(old.min_count.max())))
+    refused = min(_arrays.on_host(old.refused).sum(dtype=int), _checks.MAX_ROWS)
+    shares = np.int32((refused + np.arange(owners)) // owners)
     vocab = sharded.replace(
         vocab,
         last_seen=last_seen,
         calls=blank.calls + old.calls.max(),
+        refused=blank.refused + shares.reshape(blank.refused.shape),
         sketch=blank.sketch,
         min_count=blank.min_count,
     )

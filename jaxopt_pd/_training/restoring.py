@@ -28,10 +28,8 @@ def restore(given: "TrainState", folder: checkpoints.Folder) -> "TrainState":
     for name, tables in given._keyed:
         stored: Any = state.vocabularies[name]
         length, owners = _stored_size(shapes, name) or (0, 0)
-        route, own = (
-            sharded.route_of(given.vocabularies[name]),
-            tables[0].of(state.params),
-        )
+        route = sharded.route_of(given.vocabularies[name])
+        own = tables[0].of(state.params)
         if owners == (route.owners if route else 1) and len(own) == length:
             vocab = ShardedVocabulary(stored["parts"], route) if route else stored
             state = state._with(name, vocab)
@@ -71,10 +69,8 @@ def _expected(
         each: list[Any] = [Vocabulary(**x) for x in (vocab, place)]
         each = [{"parts": x} for x in each] if owners > 1 else each
         written = Changes(*(layout.with_rows(x, length) for x in given._changes[name]))  # pyright: ignore[reportArgumentType]
-        state, places = (
-            state._with(name, each[0], written),
-            places._with(name, each[1]),
-        )
+        state = state._with(name, each[0], written)
+        places = places._with(name, each[1])
         for position, *_ in tables:
             if not resetting.is_wrapped(leaves[position]):
                 leaves[position] = layout.with_rows(leaves[position], length)

@@ -319,8 +319,9 @@ class TrainState:
                     " hold their old ones. Assign those again, or grow when none is"
                     " ahead."
                 )
+            parts = vocab.parts._replace(refused=jnp.zeros(()))
             return restoring.moved(
-                self, name, vocab.parts, len(vocab.ids), num_rows, vocab.route
+                self, name, parts, len(vocab.ids), num_rows, vocab.route
             )
         leaves, tree = jax.tree.flatten(self.params, resetting.is_wrapped)
         uses: list[Vocabulary | None] = [None] * len(leaves)

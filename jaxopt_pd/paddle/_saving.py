@@ -1,5 +1,6 @@
 """From params, state and a vocabulary to the part files of a table."""
 
+import collections
 import itertools
 import os
 import pathlib
@@ -12,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_pd import _checks, _kernels
+from jaxopt_pd import _arrays, _checks, _kernels
 from jaxopt_pd._ctr import counts, stats
 from jaxopt_pd._ctr.table import FeatureTable, Impressions, is_table
-from jaxopt_pd._ids import vocabulary as vocabularies
+from jaxopt_pd._ids import sharded
 from jaxopt_pd._ids.packing import unpack_ids
 from jaxopt_pd._ids.vocabulary import Vocabulary
 from jaxopt_pd._optim import matching
@@ -31,7 +32,7 @@ def save_table(
     tx: optax.GradientTransformation,
     params: optax.Params,
     state: optax.OptState,
-    vocabulary: Vocabulary,
+    vocabulary: sharded.AnyVocabulary,
     *,
     num_shards: int,
 ) -> None:
@@ -41,6 +42,7 @@ def save_table(
     vectors, slots, counts, ages and the rules' state. Float32 numbers read back
     exactly. Each `delta_score` is 0, and the last row, which has no id, is left out.
     The folder appears only once it is whole. It needs about 40 bytes of memory a row.
+    If the table is split over processes, all call this, and the first writes.
 
     Args:
         folder: The table's own, such as `model/000`. It must be new or empty.
@@ -61,7 +63,7 @@ def save_table(
             " in it for a part. Choose another, or delete it."
         )
     state = matching.checked(state, jax.eval_shape(tx.init, params))
-    table = _one_table(params, vocabularies.checked(vocabulary))
+    table = _one_table(params, sharded.parts_of(vocabulary))
     rules = [_lines.rule_state(state, part) for part in FeatureTable._fields]
     betas = np.zeros((2, 2))
     if any(isinstance(rule, AdamState) for rule in rules):
@@ -71,7 +73,7 @@ def save_table(
         "embedding", rules[1], tuple(betas[1]), scalar.stop + table.embedding.shape[1]
     )
     ledger = counts.Ledger(*jax.tree.leaves(stats.ctr_states(state)[0].ledgers))
-    keys = unpack_ids(vocabulary.ids)
+    keys = unpack_ids(_arrays.on_host(vocabulary.ids))
 
     def lines(rows: np.ndarray) -> list[bytes]:
         weight, vectors, totals, tags = (
@@ -98,7 +100,7 @@ def save_table(
             for key, a, b, text, n in zip(*each, strict=True)
         ]
 
-    rows = np.flatnonzero(vocabulary.is_held)
+    rows = np.flatnonzero(_arrays.on_host(vocabulary.is_held))
     shards = (keys[rows] % np.uint64(num_shards)).astype(np.int32)
     sizes, rows = (
         np.bincount(shards, minlength=num_shards),
@@ -106,6 +108,9 @@ def save_table(
     )
     length = -(-_lines.NUMBERS_AT_ONCE // vector.stop)
     blocks = (lines(rows[i : i + length]) for i in range(0, len(rows), length))
+    if jax.process_index() and not getattr(table.weight, "is_fully_addressable", True):
+        collections.deque(blocks, 0)  # It only helps to gather the rows.
+        return
     _write_parts(folder, itertools.chain.from_iterable(blocks), sizes.tolist())
 
 

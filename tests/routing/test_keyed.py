@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 import jaxopt_pd as jpd
 from tests.helpers import assert_close, assert_identical
 from tests.ids import formats
+from tests.paddle.test_saving import read
 from tests.routing.test_rows import mesh_of
 from tests.training import runs
 from tests.training.runs import ADAMW, CTR, NORMAL, batch, by_id
@@ -88,16 +89,18 @@ def on(devices):
 
 
 def test_a_checkpoint_restores_on_any_number_of_devices(tmp_path):
-    """Its 35 rows are nearly full, and neither 3 nor 4 devices divide them."""
-    _, state = train(create(CTR, 35), range(3)).take_changes()
-    state = train(state.evict(keep=20), [3])
+    """Its 21 rows are full, and 4 devices do not divide them."""
+    _, state = train(create(CTR, 21), range(3)).take_changes()
+    state = train(state.evict(keep=15), [3])
     state.save(tmp_path)
     expected, delta = by_id(state), state.take_changes()[0]
+    refused = state.refused
+    assert refused["item"]
     for devices in (4, 3, 1):
         with on(devices):
             state = create(CTR, 24).restore(tmp_path)
             assert_identical(by_id(state), expected)
-            assert state.take_changes()[0] == delta
+            assert (state.take_changes()[0], state.refused) == (delta, refused)
             state.save(tmp_path)
             assert_identical(create(CTR, 24).restore(tmp_path), state)
 
@@ -114,6 +117,30 @@ def test_it_needs_no_mesh_in_force(layout):
     grads = jax.jit(grad)(state.params, rows["id"])
     delta, _ = state.apply_gradients(grads).take_changes()
     assert delta["id"]["params"].to_pylist() == [[-1, -1], [0, 0]]
+
+
+def test_a_split_table_is_saved_for_paddle_as_a_whole_one_is(tmp_path):
+    for devices in (4, 1):
+        with on(devices):
+            state = train(create(CTR, 96), range(3))
+            run = CTR, state.params, state.opt_state, state.vocabularies["item"]
+            jpd.paddle.save_table(tmp_path / str(devices), *run, num_shards=2)
+    assert_close(read(tmp_path / "4"), read(tmp_path / "1"))
+
+
+def test_a_given_vocabulary_stays_whole_beside_split_tables():
+    def run():
+        given = {"item": jpd.Vocabulary.empty(24)}
+        state = create(CTR, 24, vocabularies=given).grow("item", 64)
+        return train(state, range(2)).shrink(delete_threshold=0.5).take_changes()
+
+    delta, expected = run()
+    with on(4):
+        ours, state = run()
+    assert_close(
+        (ours["item"].to_pydict(), state), (delta["item"].to_pydict(), expected)
+    )
+    assert state.params.embedding.sharding.spec[0] == "d"
 
 
 def frozen_run():

@@ -22,10 +22,16 @@ Serve = Callable[[Carry, jax.Array, Any], tuple[Carry, Any]]
 _LAST = np.uint32(2**31)  # after every turn
 
 
-def capacity(length: int, owners: int) -> int:
-    """The ids that a round takes to each owner: an even share, and four deviations."""
-    share = length / owners
-    return min(length, math.ceil(share + 4 * math.sqrt(share)))
+def _capacity(length: int, route: Route) -> int:
+    """The ids that a round takes to each owner: an even share, and a margin.
+
+    With it, uniform ids fit every pair of devices in more than 99 steps of 100.
+    """
+    share = length / route.owners
+    deviations = math.sqrt(2 * math.log(100 * route.mesh.size * route.owners))
+    return min(
+        length, math.ceil(share + deviations * math.sqrt(share) + deviations**2 / 6)
+    )
 
 
 class _Progress(NamedTuple):
@@ -100,7 +106,7 @@ def exchange(
     Returns:
         The last carry, and an answer for each id. Those of padding are zeros.
     """
-    size = min(capacity(len(ids), route.owners), max(rows_each, 1))
+    size = min(_capacity(len(ids), route), max(rows_each, 1))
     others = route.replicas if to_replicas else ()
 
     def swap(x: jax.Array) -> jax.Array:

@@ -356,7 +356,8 @@ def _admit(
     # The free rows end with those that must not be given out.
     new = _free_row(vocab, rank)
     is_new &= (rank < len(vocab.ids)) & (new != len(vocab.ids) - 1)
-    is_new &= ~_waits(vocab, _kernels.gather(vocab.last_seen, new))
+    some_wait = _kernels.gather(vocab.free_rows, rank) < 0
+    is_new &= ~(some_wait & _waits(vocab, _kernels.gather(vocab.last_seen, new)))
     new = jnp.where(is_new, new, -1)
     rows = jnp.maximum(rows, _kernels.gather(new, first))
 

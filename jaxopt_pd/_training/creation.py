@@ -8,15 +8,18 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_pd._ctr.stats import is_ctr
+from jaxopt_pd._ids import sharded
 from jaxopt_pd._ids.sharded import AnyVocabulary
-from jaxopt_pd._ids.vocabulary import Vocabulary
 from jaxopt_pd._kernels import Route
 from jaxopt_pd._optim import layout, matching
 from jaxopt_pd._training import moving
 
 
 def first_vocabulary(
-    name: str, tables: list[jax.Array], min_count: int, given: Mapping[str, Vocabulary]
+    name: str,
+    tables: list[jax.Array],
+    min_count: int,
+    given: Mapping[str, AnyVocabulary],
 ) -> AnyVocabulary:
     if name not in given:
         routes = set(map(Route.as_placed, tables))
@@ -24,10 +27,10 @@ def first_vocabulary(
             tables[0], routes.pop() if len(routes) == 1 else None, min_count
         )
     vocab, num_rows = given[name], len(tables[0])
-    if not isinstance(vocab, Vocabulary) or len(vocab.ids) != num_rows:
+    if not isinstance(vocab, AnyVocabulary) or len(vocab.ids) != num_rows:
         got = (
             f"{len(vocab.ids)} rows"
-            if isinstance(vocab, Vocabulary)
+            if isinstance(vocab, AnyVocabulary)
             else type(vocab).__name__
         )
         raise ValueError(
@@ -36,8 +39,10 @@ def first_vocabulary(
         )
     if min_count == 1:
         return vocab
-    blank = Vocabulary.empty(num_rows, min_count=min_count)
-    return vocab._replace(min_count=blank.min_count, sketch=blank.sketch)
+    blank = sharded.parts_of(
+        moving.empty(tables[0], sharded.route_of(vocab), min_count)
+    )
+    return sharded.replace(vocab, min_count=blank.min_count, sketch=blank.sketch)
 
 
 def adopted(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_pd import _trees
+from jaxopt_pd import _checks, _trees
 from jaxopt_pd._ids import sharded
 from jaxopt_pd._ids.sharded import ShardedVocabulary
 from jaxopt_pd._ids.vocabulary import Vocabulary
@@ -88,6 +88,11 @@ def moved(
     route: Route | None,
 ) -> "TrainState":
     """The ids of `old`, which has so many rows, in new rows of all their leaves."""
+    if given._backlogs[name].batches:
+        _checks.warn(
+            f"The ids of {name!r} get new rows, and batches that were assigned ahead"
+            " may hold their old ones. Assign those again."
+        )
     leaves, tree = jax.tree.flatten(given.params, resetting.is_wrapped)
     chosen = [table.position for table in dict(given._keyed)[name]]
     count, probed = layout.probe(given.tx.init, tree, leaves, chosen, given.opt_state)

@@ -93,7 +93,7 @@ class TrainState:
         keyed: object = None,
         key: chex.PRNGKey | None = None,
         min_count: int | Mapping[str, int] = 1,
-        vocabularies: Mapping[str, Vocabulary] | None = None,
+        vocabularies: Mapping[str, AnyVocabulary] | None = None,
         opt_state: optax.OptState | None = None,
     ) -> "TrainState":
         """A state at step 0.
@@ -313,12 +313,6 @@ class TrainState:
         vocabulary.check_growth(len(sharded.parts_of(vocab).ids), num_rows)
         if isinstance(vocab, ShardedVocabulary):
             self._refuse_tracers("grow")
-            if self._backlogs[name].batches:
-                _checks.warn(
-                    f"grow gives the ids of {name!r} new rows, and batches may still"
-                    " hold their old ones. Assign those again, or grow when none is"
-                    " ahead."
-                )
             parts = vocab.parts._replace(refused=jnp.zeros(()))
             return restoring.moved(
                 self, name, parts, len(vocab.ids), num_rows, vocab.route

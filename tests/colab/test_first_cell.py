@@ -32,10 +32,11 @@ def test_a_notebook_installs_only_what_it_uses(notebook):
         "dp-accounting": "privacy.plan",
         "flax": "import flax",
         "matplotlib": "import matplotlib",
-        "orbax-checkpoint": "import orbax",
+        "orbax-checkpoint": r"import orbax|state\.save",
+        "pyarrow": "take_changes",
         "tqdm": "from tqdm",
     }
-    used = {name for name, sign in signs.items() if sign in code}
+    used = {name for name, sign in signs.items() if re.search(sign, code)}
     assert set(definitions(notebook)["NEEDS"]) == used | {"numba"}
 
 

@@ -115,7 +115,12 @@ def test_it_needs_no_mesh_in_force(layout):
     rows, state = state.assign({"id": jpd.pack_ids([5, 5, 6])})
     grad = jpd.grad(lambda x, rows: jpd.lookup(x, rows).sum(), row_axis="d")
     grads = jax.jit(grad)(state.params, rows["id"])
-    delta, _ = state.apply_gradients(grads).take_changes()
+    state = state.apply_gradients(grads)
+    options = {"keyed": jpd.Keyed("id", NORMAL), "vocabularies": state.vocabularies}
+    state = jpd.TrainState.create(state.params, ADAMW, **options)  # another optimizer
+    with pytest.warns(UserWarning, match="assigned ahead"):
+        state = state.assign({"id": jpd.pack_ids([5, 5, 6])})[1].grow("id", 64)
+    delta, _ = state.take_changes()
     assert delta["id"]["params"].to_pylist() == [[-1, -1], [0, 0]]
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_pd import _arrays, _checks, _xla
+from jaxopt_pd import _arrays, _xla
 from jaxopt_pd._kernels import bag_gradients, chunks, repeats, sums, tables
 from jaxopt_pd._kernels.bag_gradients import Pooled
 from jaxopt_pd._kernels.repeats import Repeats
@@ -81,11 +81,12 @@ def _on_block(
     ids: jax.Array,
     totals: jax.Array | None,
     extras: list[jax.Array],
+    is_crossed: bool,
 ) -> Updated:
+    """If it `is_crossed`, each write waits for all outputs, and so for all reads."""
     rows = [tables.read(table, ids) for table in given.tables]
     writes, results = formula(ids, totals, rows, extras)
-    # One table's rows may be read for another's sake, so each write waits for all.
-    outputs = jax.tree.leaves((writes, results)) if _checks.is_tracing() else []
+    outputs = jax.tree.leaves((writes, results)) if is_crossed else []
     ordered = _xla.depend_on(_xla.token_of(0.0, *outputs), ids)
     return Updated(ids, write_each(given, ordered, writes), results)
 
@@ -117,7 +118,9 @@ def _is_whole(given: Operands, num_rows: int) -> bool:
     return num_rows <= len(given.ids) and given.repeats is None and not is_split
 
 
-def at_once(formula: Formula, given: Operands, num_rows: int) -> Updated:
+def at_once(
+    formula: Formula, given: Operands, num_rows: int, is_crossed: bool = False
+) -> Updated:
     """With no loop, as accelerators need."""
     if _is_whole(given, num_rows):
         return _on_whole_tables(formula, given, num_rows)
@@ -127,10 +130,14 @@ def at_once(formula: Formula, given: Operands, num_rows: int) -> Updated:
     )
     terms = terms.rows() if isinstance(terms, Pooled) else terms
     totals = None if terms is None else sums.sum_repeats(terms, found)
-    return _on_block(formula, given, found.distinct, totals, given.per_entry)
+    return _on_block(
+        formula, given, found.distinct, totals, given.per_entry, is_crossed
+    )
 
 
-def in_rounds(formula: Formula, given: Operands, num_rows: int) -> Updated:
+def in_rounds(
+    formula: Formula, given: Operands, num_rows: int, is_crossed: bool
+) -> Updated:
     """For a CPU, where XLA writes each gather out in full, and large blocks are slow.
 
     A round takes so many of the distinct ids, and sums all the entries that they have.
@@ -139,7 +146,7 @@ def in_rounds(formula: Formula, given: Operands, num_rows: int) -> Updated:
     length, row_size = len(given.ids), max(map(_arrays.row_size, arrays), default=1)
     size = max(_ROUND // max(row_size, 1), -(-length // _MOST_ROUNDS))
     if length <= size or (num_rows <= size and _is_whole(given, num_rows)):
-        return at_once(formula, given, num_rows)
+        return at_once(formula, given, num_rows, is_crossed)
     size, chunk = chunks.in_chunks(size, row_size)
     found = given.repeats or repeats.find_repeats(given.ids, num_rows)
     is_first, room = found.distinct >= 0, -(-length // size) * size
@@ -166,7 +173,9 @@ def in_rounds(formula: Formula, given: Operands, num_rows: int) -> Updated:
             t if x is None else x for t, x in zip(given.tables, new, strict=True)
         ]
         extras = [tables.gather(x, at) for x in given.per_entry]
-        return _on_block(formula, given._replace(tables=current), ids, totals, extras)
+        return _on_block(
+            formula, given._replace(tables=current), ids, totals, extras, is_crossed
+        )
 
     def on_round(first: jax.Array, carry: _Carry) -> _Carry:
         totals = sums_from(first)

@@ -170,12 +170,30 @@ class _Update:
             jax.core.eval_jaxpr(self.jaxpr, [], *consts, *jax.tree.leaves(row))
         )
 
+    def is_crossed(self, given: Operands) -> bool:
+        """Whether a table is read only for other outputs than its own write.
+
+        Nothing would then order that read before the write, and XLA would copy it.
+        """
+
+        def needs(outputs: Sequence[bool]) -> list[bool]:
+            used = partial_eval.dce_jaxpr(self.jaxpr, list(outputs))[1]
+            return used[len(used) - len(given.tables) - len(given.per_entry) :]
+
+        each = range(self.outputs.num_leaves)
+        is_read, (writes, _) = needs(self.wanted[1:]), self.kept(each)
+        return any(
+            is_read[i] and not needs([n in own for n in each])[i]
+            for i, own in enumerate(map(jax.tree.leaves, writes))
+            if own
+        )
+
     def flat(self, updated: Updated) -> list[Any]:
         return jax.tree.leaves(updated if self.wanted[0] else updated[1:])
 
 
 def _in_blocks(
-    way: Callable[[Formula, Operands, int], Updated],
+    way: Callable[[Formula, Operands, int, bool], Updated],
     *arrays: jax.Array,
     update: _Update,
 ) -> list[jax.Array]:
@@ -186,7 +204,7 @@ def _in_blocks(
         outputs = jax.vmap(on_row)(*jax.tree.map(lambda x: x[:, None], block))
         return jax.tree.map(lambda x: x[:, 0], outputs)
 
-    return update.flat(way(on_block, given, update.num_rows))
+    return update.flat(way(on_block, given, update.num_rows, update.is_crossed(given)))
 
 
 def _by_kernel(*arrays: jax.Array, update: _Update) -> list[jax.Array]:

@@ -141,6 +141,13 @@ def _on_mesh(mesh: jax.sharding.AbstractMesh, x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
 
 
+def axis_names(given: Hashable | None) -> tuple[Hashable, ...]:
+    """From a user's one name, several, or None."""
+    if given is None:
+        return ()
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
+
+
 def axes_of(tree: object) -> Axes:
     """The `shard_map` axes over which any array in `tree` differs."""
     return varying_axes(*map(jax.typeof, jax.tree.leaves(tree)))

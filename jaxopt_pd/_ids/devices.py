@@ -7,12 +7,6 @@ import jax
 from jaxopt_pd import _arrays
 
 
-def _as_tuple(names: Hashable | None) -> tuple[Hashable, ...]:
-    if names is None:
-        return ()
-    return tuple(names) if isinstance(names, tuple | list) else (names,)
-
-
 def batch_axes(
     vocab: object,
     packed: object,
@@ -21,7 +15,7 @@ def batch_axes(
 ) -> tuple[Hashable, ...]:
     """Those that are named, and those along which types show the batch to be split."""
     mesh = jax.sharding.get_abstract_mesh()
-    named, local = _as_tuple(axis_name), _as_tuple(local_axes)
+    named, local = _arrays.axis_names(axis_name), _arrays.axis_names(local_axes)
     if set(named) & set(local):
         raise ValueError(
             f"axis_name and local_axes must differ, got {axis_name!r} and"

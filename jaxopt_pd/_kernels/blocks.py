@@ -86,8 +86,10 @@ def _on_block(
     """If it `is_crossed`, each write waits for all outputs, and so for all reads."""
     rows = [tables.read(table, ids) for table in given.tables]
     writes, results = formula(ids, totals, rows, extras)
-    outputs = jax.tree.leaves((writes, results)) if is_crossed else []
-    ordered = _xla.depend_on(_xla.token_of(0.0, *outputs), ids)
+    ordered = ids
+    if is_crossed:
+        outputs = jax.tree.leaves((writes, results))
+        ordered = _xla.depend_on(_xla.token_of(0.0, *outputs), ids)
     return Updated(ids, write_each(given, ordered, writes), results)
 
 

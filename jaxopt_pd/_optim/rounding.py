@@ -70,7 +70,7 @@ def round_stochastically(key: chex.PRNGKey) -> optax.GradientTransformationExtra
                 return update
             stages.check_after_a_rule(update, _NAME)
             check_gradient(path, update, w)
-            name = ".".join(_trees.name_of(path))
+            name = _trees.dotted(path)
             seed = _random.for_leaf(of_step, _random.Stream.ROUNDING, name)[0] | 1
             if half.is_half(w) and is_rows:
                 parts = sparse_rows.parts_of(update)

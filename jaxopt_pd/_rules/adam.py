@@ -26,6 +26,12 @@ class AdamState(NamedTuple):
     row_count: optax.Params
 
 
+def check_betas(b1: ArrayLike, b2: ArrayLike) -> None:
+    _checks.full_precision(b1=b1, b2=b2)
+    _checks.number("b1", b1, at_least=0, below=1)
+    _checks.number("b2", b2, at_least=0, below=1)
+
+
 def _adam(
     name: str,
     learning_rate: optax.ScalarOrSchedule,
@@ -36,9 +42,7 @@ def _adam(
     shared: bool,
 ) -> optax.GradientTransformationExtraArgs:
     b1, b2, eps = settings
-    _checks.full_precision(b1=b1, b2=b2)
-    _checks.number("b1", b1, at_least=0, below=1)
-    _checks.number("b2", b2, at_least=0, below=1)
+    check_betas(b1, b2)
     _checks.number("eps", eps, above=0)
 
     def step(

@@ -18,6 +18,7 @@ from jaxopt_pd._optim.row_step import RowStep
 from jaxopt_pd._rows import stages
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._rules import catching_up
+from jaxopt_pd._rules.adam import check_betas
 from jaxopt_pd._rules.catching_up import Decay, Now, Rows, Settings, Touch
 
 
@@ -154,9 +155,7 @@ def _build(
     mask: object,
 ) -> optax.GradientTransformationExtraArgs:
     schedule = _checks.rate(learning_rate)
-    _checks.full_precision(b1=settings.b1, b2=settings.b2)
-    _checks.number("b1", settings.b1, at_least=0, below=1)
-    _checks.number("b2", settings.b2, at_least=0, below=1)
+    check_betas(settings.b1, settings.b2)
     _checks.number("eps", settings.eps, at_least=0)
     _checks.number("eps_root", settings.eps_root, at_least=0)
     first_state = functools.partial(_first_state, mu_dtype=mu_dtype)

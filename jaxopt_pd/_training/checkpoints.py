@@ -38,7 +38,7 @@ def _manager(folder: Folder, **options: Any) -> "ocp.CheckpointManager":
 
 
 def _name(path: KeyPath) -> str:
-    return ".".join(_trees.name_of(path)).lstrip("_")
+    return _trees.dotted(path).lstrip("_")
 
 
 def _arrays(tree: object) -> dict[str, Any]:

@@ -51,7 +51,8 @@ def _expected(
     given: "TrainState", shapes: checkpoints.Shapes
 ) -> "tuple[TrainState, TrainState]":
     """This state's types and shardings, with the vocabularies of a checkpoint."""
-    state, places = jax.tree.map(_type_of, given), jax.tree.map(_sharding_of, given)
+    state = jax.tree.map(layout.shape_of, given)
+    places = jax.tree.map(_sharding_of, given)
     leaves, tree = jax.tree.flatten(state.params, resetting.is_wrapped)
     for name, tables in given._keyed:
         if (size := _stored_size(shapes, name)) is None:
@@ -119,10 +120,6 @@ def _stored_size(shapes: checkpoints.Shapes, name: str) -> tuple[int, int] | Non
     if ids := shapes.get(f"vocabularies.{name}.parts.ids"):
         return ids[0], shapes[f"vocabularies.{name}.parts.size"][0]
     return (ids[0], 1) if (ids := shapes.get(f"vocabularies.{name}.ids")) else None
-
-
-def _type_of(x: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def _sharding_of(x: jax.Array) -> jax.sharding.Sharding:

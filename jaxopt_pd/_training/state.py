@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import chex
@@ -260,20 +260,11 @@ class TrainState:
                 "evict is refused with a private optimizer: find keeps no id from going"
                 " idle, and none could return. Choose fewer ids with select_ids."
             )
-        state, limits = (
-            self,
-            [
-                {
-                    name: x
-                    if x is None or _checks.is_traced(x)
-                    else _count(argument, x)
-                    for name, x in keying.by_name(
-                        argument, given, self.vocabularies
-                    ).items()
-                }
-                for argument, given in (("max_idle", max_idle), ("keep", keep))
-            ],
+        limits = (
+            _limits("max_idle", max_idle, self.vocabularies),
+            _limits("keep", keep, self.vocabularies),
         )
+        state = self
         for name, vocab in self.vocabularies.items():
             if jax.tree.leaves(own := [limit.get(name) for limit in limits]):
                 sharded.parts_of(vocab)  # It refuses a stack.
@@ -435,8 +426,16 @@ class TrainState:
                 )
 
 
-def _count(argument: str, value: object) -> int:
-    return min(_checks.integer(argument, value, 0), 2**31 - 1)
+def _limits(argument: str, given: object, names: Collection[str]) -> dict[str, Any]:
+    """By name, None, a tracer, or a count that fits int32."""
+
+    def checked(value: object) -> object:
+        if value is None or _checks.is_traced(value):
+            return value
+        return min(_checks.integer(argument, value, 0), 2**31 - 1)
+
+    each = keying.by_name(argument, given, names)
+    return {name: checked(value) for name, value in each.items()}
 
 
 @functools.partial(jax.jit, donate_argnums=0)

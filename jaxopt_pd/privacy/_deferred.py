@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_pd import _arrays, _checks, _kernels, _random, _trees, _xla
 from jaxopt_pd._optim import resetting
+from jaxopt_pd._rows import compensated
 from jaxopt_pd._rows.guard import Advising
 from jaxopt_pd.privacy import _keys, _noise
 
@@ -130,7 +131,7 @@ def _key(
 
 def _debt(table: DeferredTable, paid: jax.Array) -> jax.Array:
     """The variance that has built up since `paid`."""
-    return (table.variance[0] - paid[..., 0]) + (table.variance[1] - paid[..., 1])
+    return compensated.since(table.variance, paid)
 
 
 def _owed(table: DeferredTable, paid: jax.Array, noise: jax.Array) -> jax.Array:

@@ -39,8 +39,9 @@ class Route:
         )
         mesh, spec = kind.sharding.mesh, kind.sharding.spec
         mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+        named = _arrays.axis_names(row_axis)
         if row_axis is not None and (
-            mesh.manual_axes or not set(_names(row_axis)) <= set(mesh.axis_names)
+            mesh.manual_axes or not set(named) <= set(mesh.axis_names)
         ):
             raise ValueError(
                 "row_axis must be among the axes of the tables' mesh,"
@@ -49,8 +50,8 @@ class Route:
             )
         if mesh.manual_axes or not kind.ndim or any(spec[1:]):
             return None
-        named = (x for x in _names(row_axis) if x not in mesh.explicit_axes)
-        route = cls(mesh, _names(spec[0]) or tuple(named))
+        automatic = tuple(x for x in named if x not in mesh.explicit_axes)
+        route = cls(mesh, _arrays.axis_names(spec[0]) or automatic)
         return route if route.owners > 1 and kind.shape[0] % route.owners == 0 else None
 
     @classmethod
@@ -73,24 +74,22 @@ class Route:
         mesh = jax.sharding.get_abstract_mesh()
         return self.mesh if mesh.empty else mesh
 
-    def _placed(self, axes: Names, x: jax.Array, axis: int = 0) -> jax.Array:
+    def _placed(self, axes: Names, x: jax.Array) -> jax.Array:
         mesh = self._mesh_in_force()
         # Outside jit, and with no mesh in force, nothing says which devices are meant.
         is_adrift = jax.sharding.get_abstract_mesh().empty and not _checks.is_tracing()
         if is_adrift or not mesh.explicit_axes:
             return x
         explicit = tuple(x for x in axes if x in mesh.explicit_axes)
-        spec = jax.P(*[None] * axis, explicit or None)
+        spec = jax.P(explicit or None)
         return jax.sharding.reshard(x, jax.NamedSharding(mesh, spec))
 
-    def spread(self, x: jax.Array, axis: int = 0) -> jax.Array:
-        """`x`, with an axis split over all devices if they divide it."""
-        fits = x.ndim > axis and x.shape[axis] % self.mesh.size == 0
-        return (
-            self._placed(self.mesh.axis_names if fits else (), x, axis if fits else 0)
-            if x.ndim
-            else x
-        )
+    def spread(self, x: jax.Array) -> jax.Array:
+        """`x`, with its first axis split over all devices if they divide it."""
+        if not x.ndim:
+            return x
+        fits = x.shape[0] % self.mesh.size == 0
+        return self._placed(self.mesh.axis_names if fits else (), x)
 
     def rounded(self, length: int) -> int:
         return max(-(-length // self.mesh.size), 1) * self.mesh.size
@@ -143,13 +142,3 @@ class Route:
     def locally(self, function: Callable[[Any], Tree], entries: object) -> Tree:
         """Runs a function on each device's own entries."""
         return self.run(lambda _, own: (None, function(own)), None, entries)[1]
-
-
-def _names(axes: Hashable | None) -> Names:
-    return (
-        ()
-        if axes is None
-        else tuple(axes)
-        if isinstance(axes, tuple | list)
-        else (axes,)
-    )

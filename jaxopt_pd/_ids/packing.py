@@ -48,8 +48,12 @@ def pack_ids(
     flat = held.ravel()
     if field:
         flat = _keep_padding(text.mix(flat) ^ salt, salt)
-    pairs = flat.astype("<u8").view("<u4").astype(np.uint32, copy=False)
-    return pairs.reshape(*held.shape, 2)
+    return as_pairs(flat).reshape(*held.shape, 2)
+
+
+def as_pairs(ids: np.ndarray) -> np.ndarray:
+    """Flat uint64 ids, packed as they are."""
+    return ids.astype("<u8").view("<u4").astype(np.uint32, copy=False).reshape(-1, 2)
 
 
 def unpack_ids(packed: ArrayLike, *, field: str = "") -> np.ndarray:

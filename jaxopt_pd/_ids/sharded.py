@@ -23,6 +23,10 @@ from jaxopt_pd._kernels import Route
 SCALARS = "size", "refused", "min_count", "calls"
 
 
+def owner_on_host(packed: np.ndarray, owners: int) -> np.ndarray:
+    return buckets.hash_of(packed, 4) % owners  # pyright: ignore[reportArgumentType, reportReturnType]
+
+
 def owner_of(packed: jax.Array, owners: int) -> jax.Array:
     """-1 for padding."""
     owner = lax.rem(buckets.hash_of(packed, 4), np.uint32(owners)).astype(jnp.int32)

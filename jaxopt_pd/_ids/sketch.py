@@ -39,18 +39,18 @@ def grow(sketch: jax.Array, num_rows: int) -> jax.Array:
     return jnp.tile(sketch, copies if is_needed(sketch) else 1)
 
 
-def _counters(sketch: jax.Array, packed: jax.Array) -> jax.Array:
+def counters(sketch: jax.Array, packed: jax.Array) -> jax.Array:
     hashes = jnp.stack([buckets.hash_of(packed, number) for number in (1, 2, 3)])
     return (hashes & np.uint32(len(sketch) - 1)).astype(jnp.int32)
 
 
 def estimate(sketch: jax.Array, packed: jax.Array) -> jax.Array:
-    return _kernels.gather(sketch, _counters(sketch, packed)).min(0).astype(jnp.int32)
+    return _kernels.gather(sketch, counters(sketch, packed)).min(0).astype(jnp.int32)
 
 
 def add(sketch: jax.Array, packed: jax.Array, changes: jax.Array) -> jax.Array:
     """Raises or lowers the counts of a few ids. Counters stop at their limits."""
-    for at in _counters(sketch, packed):
+    for at in counters(sketch, packed):
         totals = jnp.where(at[None] == at[:, None], changes[None], 0)
         new = _kernels.gather(sketch, at).astype(jnp.int32)
         new += totals.sum(1, dtype=jnp.int32)

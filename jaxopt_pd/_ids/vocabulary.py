@@ -55,7 +55,7 @@ class Vocabulary(NamedTuple):
     min_count: jax.Array
     calls: jax.Array  # of assign, modulo 2**32
     last_seen: jax.Array  # for each row, the value of `calls` then; see _after_shrink
-    free_rows: jax.Array  # from position `size` on; see _free_rows
+    free_rows: jax.Array  # from position `size` on; see free_rows
     buckets: jax.Array
 
     @classmethod
@@ -247,7 +247,7 @@ def unpadded(rows: jax.Array | np.ndarray, packed: jax.Array | np.ndarray) -> ja
     )
 
 
-def _for_chosen(
+def for_chosen(
     is_chosen: jax.Array, step: Callable[[_Carry, jax.Array], _Carry], carry: _Carry
 ) -> _Carry:
     """Runs `step` on the chosen positions in order, in chunks padded with -1."""
@@ -280,7 +280,7 @@ def _settle(
         found = _search_chunk(table, _kernels.gather(flat, places), places >= 0)
         return _kernels.put(rows, places, found)
 
-    return _for_chosen(is_open, settle, rows)
+    return for_chosen(is_open, settle, rows)
 
 
 def _search_chunk(
@@ -394,7 +394,7 @@ def assign_flat(
         return _kernels.put(carry[0], places, found), vocab
 
     rows, is_real = _glance(vocab.buckets, flat), packing.is_real(flat)
-    rows, vocab = _for_chosen(is_real & (rows < 0), admit, (rows, vocab))
+    rows, vocab = for_chosen(is_real & (rows < 0), admit, (rows, vocab))
     if sketch.is_needed(vocab.sketch):  # A later chunk may have admitted an id.
         rows = _settle(vocab.buckets, flat, rows, is_real & (rows < 0))
         # The next call must not write the buckets before that search has read them.
@@ -423,7 +423,7 @@ def _waits(vocab: Vocabulary, last_seen: jax.Array) -> jax.Array:
     return last_seen - vocab.calls - 1 < PREFETCHED
 
 
-def _free_rows(vocab: Vocabulary) -> jax.Array:
+def free_rows(vocab: Vocabulary) -> jax.Array:
     """The held rows, and then the free ones in the order in which they are given out.
 
     That order rises, which `sample` relies on, unless some rows wait. Then those go
@@ -466,13 +466,13 @@ def _remove(vocab: Vocabulary, rows: jax.Array) -> Vocabulary:
         return sketch.add(counters, packed, changes)
 
     if sketch.is_needed(vocab.sketch):  # A stored or grown one may count held ids.
-        vocab = vocab._replace(sketch=_for_chosen(is_gone, forget, vocab.sketch))
+        vocab = vocab._replace(sketch=for_chosen(is_gone, forget, vocab.sketch))
     vocab = vocab._replace(
         ids=_arrays.where_rows(~is_gone, vocab.ids, packing.PADDING),
         size=vocab.size - is_gone.sum(dtype=jnp.int32),
-        buckets=_for_chosen(is_gone, delete, vocab.buckets),
+        buckets=for_chosen(is_gone, delete, vocab.buckets),
     )
-    return vocab._replace(free_rows=_free_rows(vocab))
+    return vocab._replace(free_rows=free_rows(vocab))
 
 
 @jax.jit
@@ -506,6 +506,6 @@ def _grow(vocab: Vocabulary, num_rows: int) -> Vocabulary:
         ids=jnp.pad(vocab.ids, (added, (0, 0)), constant_values=packing.PADDING),
         sketch=sketch.grow(vocab.sketch, num_rows),
         last_seen=jnp.pad(vocab.last_seen, added, "edge"),  # for _after_shrink
-        buckets=_for_chosen(vocab.is_held, insert, buckets.empty(num_rows)),
+        buckets=for_chosen(vocab.is_held, insert, buckets.empty(num_rows)),
     )
-    return grown._replace(free_rows=_free_rows(grown))
+    return grown._replace(free_rows=free_rows(grown))

@@ -1,7 +1,7 @@
 """Which ids have changed or left since they were last exported."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -53,20 +53,33 @@ class Changes(NamedTuple):
 
 
 @jax.jit
+def after_export(vocab: AnyVocabulary) -> Changes:
+    is_held = vocab.is_held
+    return Changes(
+        _xla.shard_like(is_held, jnp.zeros_like(is_held)), jnp.copy(vocab.ids)
+    )
+
+
+@jax.jit
 def _compare(
     changes: Changes, vocab: AnyVocabulary, is_full: bool
-) -> tuple[jax.Array, jax.Array, Changes]:
-    """The rows to export, those whose exported id has left, and a fresh start."""
+) -> tuple[jax.Array, jax.Array]:
+    """The rows to export, and those whose exported id has left."""
     is_other = (vocab.ids[:, 0] != changes.exported[:, 0]) | (
         vocab.ids[:, 1] != changes.exported[:, 1]
     )
     return (
         vocab.is_held & (changes.is_written | is_full),
         packing.is_real(changes.exported) & is_other,
-        Changes(
-            _xla.shard_like(is_other, jnp.zeros_like(is_other)), jnp.copy(vocab.ids)
-        ),
     )
+
+
+def check_columns(names: Collection[str]) -> None:
+    if taken := {"id", "removed"} & set(names):
+        raise ValueError(
+            f"A keyed leaf must not be named {taken.pop()!r}, which is a column of"
+            " every delta. Rename it."
+        )
 
 
 def take(
@@ -74,26 +87,27 @@ def take(
     vocab: AnyVocabulary,
     tables: Mapping[str, jax.Array],
     is_full: bool,
-) -> "tuple[pa.Table, Changes]":
-    import pyarrow as pa
-
-    if taken := {"id", "removed"} & set(tables):
-        raise ValueError(
-            f"A keyed leaf must not be named {taken.pop()!r}, which is a column of"
-            " every delta. Rename it."
-        )
-    is_changed, has_left, fresh = _compare(changes, vocab, is_full)
+) -> "pa.Table":
+    is_changed, has_left = _compare(changes, vocab, is_full)
     left = _kernels.to_host(changes.exported, np.flatnonzero(_arrays.on_host(has_left)))
     left = left[np.asarray(vocab.find(left)) < 0]  # Others are back, in another row.
     rows = np.flatnonzero(_arrays.on_host(is_changed))
     ids = packing.unpack_ids(np.concatenate([_kernels.to_host(vocab.ids, rows), left]))
     order = ids.argsort()
     rows = np.concatenate([rows, np.full(len(left), -1)])[order]
-    columns = {"id": pa.array(ids[order]), "removed": pa.array(rows < 0)}
-    for name, table in tables.items():
-        values = _kernels.to_host(table, rows)
+    weights = {name: _kernels.to_host(table, rows) for name, table in tables.items()}
+    return as_table(ids[order], rows < 0, weights)
+
+
+def as_table(
+    ids: np.ndarray, is_removed: np.ndarray, weights: Mapping[str, np.ndarray]
+) -> "pa.Table":
+    import pyarrow as pa
+
+    columns = {"id": pa.array(ids), "removed": pa.array(is_removed)}
+    for name, values in weights.items():
         values = values.astype(np.float32) if values.itemsize < 4 else values
         columns[name] = pa.array(values.ravel())
         for length in values.shape[:0:-1]:
             columns[name] = pa.FixedSizeListArray.from_arrays(columns[name], length)
-    return pa.table(columns), fresh
+    return pa.table(columns)

@@ -23,7 +23,7 @@ Folder = str | os.PathLike[str]
 Shapes = Mapping[str, tuple[int, ...]]
 Tree = TypeVar("Tree")
 _LABEL = np.ones((), bool)
-_FIX = "Restore into a TrainState of the same model, optimizer and keyed leaves."
+_FIX = "Use a TrainState of the same model, optimizer and keyed leaves."
 
 
 def _manager(folder: Folder, **options: Any) -> "ocp.CheckpointManager":
@@ -46,12 +46,12 @@ def _arrays(tree: object) -> dict[str, Any]:
     return {_name(path): x for path, x in jax.tree.leaves_with_path(tree) if x.size}
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _without_keys(tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
+def without_keys(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
 
 
 def save(folder: Folder, tree: object, labels: Sequence[str]) -> None:
@@ -59,7 +59,7 @@ def save(folder: Folder, tree: object, labels: Sequence[str]) -> None:
     import orbax.checkpoint as ocp
 
     with _manager(folder, max_to_keep=1, cleanup_tmp_directories=True) as manager:
-        arrays = _arrays(_without_keys(tree)) | dict.fromkeys(labels, _LABEL)
+        arrays = _arrays(without_keys(tree)) | dict.fromkeys(labels, _LABEL)
         manager.save(
             (manager.latest_step() or 0) + 1, args=ocp.args.StandardSave(arrays)
         )
@@ -84,7 +84,7 @@ def restore(
         stored: Any = manager.item_metadata(number)
         shapes = {name: tuple(x.shape) for name, x in stored.tree.items()}
         like, shardings = expect(shapes)
-        wanted = _arrays(jax.eval_shape(_without_keys, like))
+        wanted = _arrays(jax.eval_shape(without_keys, like))
         _check(stored.tree, wanted | dict.fromkeys(labels, _LABEL))
         places = {_name(path): x for path, x in jax.tree.leaves_with_path(shardings)}
         target = {name: _placed(x, places[name]) for name, x in wanted.items()}
@@ -95,7 +95,7 @@ def restore(
 
     def leaf(path: KeyPath, old: Any) -> jax.Array:
         new = arrays[_name(path)] if old.size else jnp.zeros(old.shape, old.dtype)
-        return jax.random.wrap_key_data(new, dtype=old.dtype) if _is_key(old) else new
+        return jax.random.wrap_key_data(new, dtype=old.dtype) if is_key(old) else new
 
     return jax.tree.map_with_path(leaf, like), shapes
 
@@ -112,16 +112,25 @@ def _placed(
 
 
 def _check(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    def described(x: Any) -> str:
-        return "nothing" if x is None else f"{np.dtype(x.dtype)}{list(x.shape)}"
+    def described(arrays: Mapping[str, Any]) -> dict[str, str]:
+        return {
+            name: f"{np.dtype(x.dtype)}{list(x.shape)}" for name, x in arrays.items()
+        }
 
+    check_alike("checkpoint", described(stored), described(wanted))
+
+
+def check_alike(
+    kind: str, stored: Mapping[str, str], wanted: Mapping[str, str]
+) -> None:
+    """Both describe arrays by their names."""
     # The params come first, since a difference there explains the others.
     for name in sorted(
         {*stored, *wanted}, key=lambda x: (not x.startswith("params"), x)
     ):
-        theirs, ours = described(stored.get(name)), described(wanted.get(name))
+        theirs, ours = stored.get(name, "nothing"), wanted.get(name, "nothing")
         if theirs != ours:
             raise ValueError(
-                f"The checkpoint has {theirs} for {name}, and this state needs {ours}."
+                f"The {kind} has {theirs} for {name}, and this state needs {ours}."
                 f" {_FIX}"
             )

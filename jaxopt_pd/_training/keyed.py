@@ -10,7 +10,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxopt_pd import _random, _trees
-from jaxopt_pd._optim import resetting
+from jaxopt_pd._optim import layout, resetting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +75,20 @@ class Table(NamedTuple):
 def leaves_of(params: optax.Params) -> list[Any]:
     """A deferred table counts as one."""
     return jax.tree.leaves(params, resetting.is_wrapped)
+
+
+def by_row(
+    init: optax.TransformInitFn,
+    params: optax.Params,
+    state: optax.OptState,
+    tables: tuple[Table, ...],
+) -> list[int]:
+    """Among the leaves of `(params, state)`, these tables and their state by row."""
+    leaves, tree = jax.tree.flatten(params, resetting.is_wrapped)
+    chosen = [table.position for table in tables]
+    count, probed = layout.probe(init, tree, leaves, chosen, state)
+    follows = (i for i, x in enumerate(probed) if x.shape[:1] == (count,))
+    return chosen + [len(leaves) + i for i in follows]
 
 
 def tables_by_name(keyed: object, params: optax.Params) -> dict[str, tuple[Table, ...]]:

@@ -1,7 +1,8 @@
 """Giving all ids new rows, in a vocabulary of another length or on other devices."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,12 @@ from jaxopt_pd._ids.sharded import AnyVocabulary, ShardedVocabulary
 from jaxopt_pd._ids.vocabulary import Vocabulary
 from jaxopt_pd._kernels import Route
 from jaxopt_pd._optim import resetting
+from jaxopt_pd._training import keyed
 from jaxopt_pd._training.changes import Changes
+from jaxopt_pd._training.eviction import Backlog
+
+if TYPE_CHECKING:
+    from jaxopt_pd._training.state import TrainState
 
 _AT_ONCE = 2**14  # rows from each owner
 
@@ -49,6 +55,39 @@ def with_length(changes: Changes, vocab: AnyVocabulary) -> Changes:
 
 
 def moved(
+    given: "TrainState",
+    name: str,
+    old: Vocabulary,
+    length: int,
+    num_rows: int,
+    route: Route | None,
+) -> "TrainState":
+    """The ids of `old`, which has so many rows, in new rows of all their leaves."""
+    if given._backlogs[name].batches:
+        _checks.warn(
+            f"The ids of {name!r} get new rows, and batches that were assigned ahead"
+            " may hold their old ones. Assign those again."
+        )
+    tables = dict(given._keyed)[name]
+    chosen = keyed.by_row(given.tx.init, given.params, given.opt_state, tables)
+    leaves, tree = jax.tree.flatten(
+        (given.params, given.opt_state), resetting.is_wrapped
+    )
+    new = _moved(
+        old,
+        given._changes[name],
+        [leaves[i] for i in chosen],
+        length,
+        num_rows,
+        route,
+    )
+    arrays = dict(zip(chosen, new.arrays, strict=True))
+    params, opt_state = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+    state = dataclasses.replace(given, params=params, opt_state=opt_state)
+    return state._with(name, new.vocabulary, new.changes, Backlog.empty())
+
+
+def _moved(
     old: Vocabulary,
     changes: Changes,
     arrays: list[jax.Array],

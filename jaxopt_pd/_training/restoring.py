@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_pd import _checks, _trees
+from jaxopt_pd import _trees
 from jaxopt_pd._ids import sharded
 from jaxopt_pd._ids.sharded import ShardedVocabulary
 from jaxopt_pd._ids.vocabulary import Vocabulary
@@ -15,7 +15,6 @@ from jaxopt_pd._kernels import Route
 from jaxopt_pd._optim import layout, resetting
 from jaxopt_pd._training import checkpoints, moving
 from jaxopt_pd._training.changes import Changes
-from jaxopt_pd._training.eviction import Backlog
 
 if TYPE_CHECKING:
     from jaxopt_pd._training.state import TrainState
@@ -35,7 +34,9 @@ def restore(given: "TrainState", folder: checkpoints.Folder) -> "TrainState":
             state = state._with(name, vocab)
         else:
             parts = stored["parts"] if owners > 1 else stored
-            state = moved(state, name, parts, length, length, Route.as_placed(own))
+            state = moving.moved(
+                state, name, parts, length, length, Route.as_placed(own)
+            )
     return state
 
 
@@ -78,41 +79,6 @@ def _expected(
     params = tree.unflatten(leaves)
     opt_state = jax.eval_shape(given.tx.init, params)
     return dataclasses.replace(state, params=params, opt_state=opt_state), places
-
-
-def moved(
-    given: "TrainState",
-    name: str,
-    old: Vocabulary,
-    length: int,
-    num_rows: int,
-    route: Route | None,
-) -> "TrainState":
-    """The ids of `old`, which has so many rows, in new rows of all their leaves."""
-    if given._backlogs[name].batches:
-        _checks.warn(
-            f"The ids of {name!r} get new rows, and batches that were assigned ahead"
-            " may hold their old ones. Assign those again."
-        )
-    leaves, tree = jax.tree.flatten(given.params, resetting.is_wrapped)
-    chosen = [table.position for table in dict(given._keyed)[name]]
-    count, probed = layout.probe(given.tx.init, tree, leaves, chosen, given.opt_state)
-    chosen += [len(leaves) + i for i, x in enumerate(probed) if x.shape[:1] == (count,)]
-    leaves, tree = jax.tree.flatten(
-        (given.params, given.opt_state), resetting.is_wrapped
-    )
-    new = moving.moved(
-        old,
-        given._changes[name],
-        [leaves[i] for i in chosen],
-        length,
-        num_rows,
-        route,
-    )
-    arrays = dict(zip(chosen, new.arrays, strict=True))
-    params, opt_state = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
-    state = dataclasses.replace(given, params=params, opt_state=opt_state)
-    return state._with(name, new.vocabulary, new.changes, Backlog.empty())
 
 
 def _stored_size(shapes: checkpoints.Shapes, name: str) -> tuple[int, int] | None:

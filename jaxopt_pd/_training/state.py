@@ -1,7 +1,6 @@
 """The public face: params, optimizer state and vocabularies as one pytree."""
 
 import dataclasses
-import functools
 from collections.abc import Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +11,9 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_pd import _arrays, _checks, _kernels, _random, _trees, _xla
+from jaxopt_pd import _checks, _kernels, _random, _trees, _xla
 from jaxopt_pd._ctr import lifecycle
 from jaxopt_pd._ctr.optimizer import CtrState
-from jaxopt_pd._ctr.table import is_table
 from jaxopt_pd._ids import sharded, vocabulary
 from jaxopt_pd._ids.sharded import AnyVocabulary, ShardedVocabulary
 from jaxopt_pd._ids.vocabulary import Vocabulary
@@ -23,12 +21,14 @@ from jaxopt_pd._optim import layout, resetting
 from jaxopt_pd._rows.guard import is_guarded
 from jaxopt_pd._training import (
     admission,
+    backing,
     changes,
     checkpoints,
     creation,
     eviction,
     moving,
     restoring,
+    shrinking,
 )
 from jaxopt_pd._training import keyed as keying
 from jaxopt_pd._training.changes import Changes
@@ -83,6 +83,7 @@ class TrainState:
     _keyed: tuple[tuple[str, tuple[Table, ...]], ...] = dataclasses.field(
         metadata=_STATIC
     )
+    _ticket: jax.Array | None = None  # if a RowStore has the rest of its rows
 
     @classmethod
     def create(
@@ -175,7 +176,7 @@ class TrainState:
             yet admitted, and one that finds no room.
         """
         keying.check_names("packed", packed, self.vocabularies)
-        if self._holds(PrivateState, PlannedState):
+        if self._is_private():
             raise ValueError(
                 "assign is refused with a private optimizer, since a vocabulary shows"
                 " which ids were in the data. Give TrainState.create one from the"
@@ -225,9 +226,15 @@ class TrainState:
         for name, tables in self._keyed:
             vocab, written = self.vocabularies[name], self._changes[name]
             for table in tables:
-                written = written.after_update(
-                    steps[table.position], sharded.route_of(vocab)
-                )
+                update = steps[table.position]
+                if self._ticket is not None and not is_guarded(update):
+                    raise ValueError(
+                        f"With a RowStore the update of {table.column} must be sparse,"
+                        " got a dense one, which would miss the stored rows. Use"
+                        " jaxopt_pd.grad, read the table only by its rows, and wrap an"
+                        " optimizer of optax in jaxopt_pd.sparse."
+                    )
+                written = written.after_update(update, sharded.route_of(vocab))
             size, calls = sharded.parts_of(vocab).size, sharded.parts_of(vocab).calls
             if draws_by_id:  # The next assign must not write ids that are still read.
                 first = jnp.zeros(1, jnp.int32)
@@ -255,22 +262,22 @@ class TrainState:
         """
         if max_idle is None and keep is None:
             raise ValueError("evict needs max_idle or keep, got None for both.")
-        if self._holds(PrivateState, PlannedState):
+        if self._is_private():
             raise ValueError(
                 "evict is refused with a private optimizer: find keeps no id from going"
                 " idle, and none could return. Choose fewer ids with select_ids."
             )
-        limits = (
-            _limits("max_idle", max_idle, self.vocabularies),
-            _limits("keep", keep, self.vocabularies),
-        )
+        self._refuse_stack()
+        idles = _limits("max_idle", max_idle, self.vocabularies)
+        counts = _limits("keep", keep, self.vocabularies)
+        limits = {name: (idles.get(name), counts.get(name)) for name, _ in self._keyed}
+        limits = {name: own for name, own in limits.items() if jax.tree.leaves(own)}
+        if store := self._store("evict"):
+            return store.evict(self, limits)
         state = self
-        for name, vocab in self.vocabularies.items():
-            if jax.tree.leaves(own := [limit.get(name) for limit in limits]):
-                sharded.parts_of(vocab)  # It refuses a stack.
-                state = state._with(
-                    name, eviction.evict(vocab, self._backlogs[name], *own)
-                )
+        for name, own in limits.items():
+            vocab = eviction.evict(self.vocabularies[name], self._backlogs[name], *own)
+            state = state._with(name, vocab)
         return state
 
     def shrink(
@@ -286,10 +293,14 @@ class TrainState:
         unless its batch still awaits a step. To work in place, this uses up the state
         that it is called on, as a step that donates it does.
         """
-        settings = decay, delete_threshold, max_unseen
-        for vocab in self.vocabularies.values():
-            sharded.parts_of(vocab)  # It refuses a stack.
-        return _shrink(self, lifecycle.checked_settings(self.opt_state, *settings))
+        self._refuse_stack()
+        settings = lifecycle.checked_settings(
+            self.opt_state, decay, delete_threshold, max_unseen
+        )
+        store = self._store("shrink")
+        return (
+            store.shrink(self, settings) if store else shrinking.shrink(self, settings)
+        )
 
     def grow(self, name: str, num_rows: int) -> "TrainState":
         """Lengthens a vocabulary, its leaves and their state, on the same devices.
@@ -302,10 +313,12 @@ class TrainState:
         vocab, tables = self.vocabularies[name], dict(self._keyed)[name]
         self._refuse_deferred(tables, "grow")
         vocabulary.check_growth(len(sharded.parts_of(vocab).ids), num_rows)
+        if store := self._store("grow"):
+            return store.grow(self, name, num_rows)
         if isinstance(vocab, ShardedVocabulary):
             self._refuse_tracers("grow")
             parts = vocab.parts._replace(refused=jnp.zeros(()))
-            return restoring.moved(
+            return moving.moved(
                 self, name, parts, len(vocab.ids), num_rows, vocab.route
             )
         leaves, tree = jax.tree.flatten(self.params, resetting.is_wrapped)
@@ -348,15 +361,18 @@ class TrainState:
             in `"params/item/embedding"`. A removed id has zeros.
         """
         self._refuse_tracers("take_changes")
+        self._refuse_stack()
+        for _, tables in self._keyed:
+            self._refuse_deferred(tables, "take_changes")
+            changes.check_columns([table.column for table in tables])
+        if store := self._store("take_changes"):
+            return store.take_changes(self, full)
         deltas, state = {}, self
         for name, tables in self._keyed:
-            self._refuse_deferred(tables, "take_changes")
-            vocab = sharded.replace(self.vocabularies[name])  # It refuses a stack.
+            vocab = self.vocabularies[name]
             columns = {table.column: table.of(self.params) for table in tables}
-            deltas[name], fresh = changes.take(
-                self._changes[name], vocab, columns, full
-            )
-            state = state._with(name, vocab, fresh)
+            deltas[name] = changes.take(self._changes[name], vocab, columns, full)
+            state = state._with(name, vocab, changes.after_export(vocab))
         return deltas, state
 
     def save(self, folder: checkpoints.Folder) -> None:
@@ -366,10 +382,11 @@ class TrainState:
         whole. With several processes, all call it.
         """
         self._refuse_tracers("save")
-        if jnp.ndim(self.step):
+        self._refuse_stack()
+        if self._ticket is not None:
             raise ValueError(
-                f"state must be that of one device, got a stack of {len(self.step)}."
-                " Take one replica: jax.tree.map(lambda x: x[0], state)."
+                "save needs a state with all its rows, got one whose other rows are in"
+                " a RowStore. Call store.commit(state)."
             )
         checkpoints.save(folder, self, restoring.labels(self))
 
@@ -385,7 +402,7 @@ class TrainState:
             ValueError: If its leaves are not those of this model and optimizer, or
                 are keyed in another way. It names the leaf.
         """
-        return restoring.restore(self, folder)
+        return restoring.restore(self._without_store(), folder)
 
     def __repr__(self) -> str:
         if not isinstance(self.step, jax.Array):
@@ -413,6 +430,25 @@ class TrainState:
     def _holds(self, *kinds: type) -> bool:
         return any(isinstance(x, kinds) for x in layout.named_tuples(self.opt_state))
 
+    def _is_private(self) -> bool:
+        return self._holds(PrivateState, PlannedState)
+
+    def _store(self, method: str) -> backing.Backing | None:
+        if self._ticket is None:
+            return None
+        self._refuse_tracers(f"With a RowStore, {method}")
+        return backing.of(self._ticket)
+
+    def _without_store(self) -> "TrainState":
+        return dataclasses.replace(self, _ticket=None)
+
+    def _refuse_stack(self) -> None:
+        if jnp.ndim(self.step):
+            raise ValueError(
+                f"state must be that of one device, got a stack of {len(self.step)}."
+                " Take one replica: jax.tree.map(lambda x: x[0], state)."
+            )
+
     def _refuse_tracers(self, method: str) -> None:
         if _checks.is_traced(self.step):
             raise TypeError(f"{method} works on the host. Call it outside jit.")
@@ -436,25 +472,3 @@ def _limits(argument: str, given: object, names: Collection[str]) -> dict[str, A
 
     each = keying.by_name(argument, given, names)
     return {name: checked(value) for name, value in each.items()}
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _shrink(state: TrainState, settings: lifecycle.Settings) -> TrainState:
-    paths = [path for path, _ in jax.tree.leaves_with_path(state.params, is_table)]
-    owners = {x.path[:-1]: name for name, tables in state._keyed for x in tables}
-    names = list(map(owners.get, paths))
-    is_free = [None if x is None else ~state.vocabularies[x].is_held for x in names]
-    params, opt_state, verdicts = lifecycle.shrink_tables(
-        state.tx.init, state.params, state.opt_state, is_free, settings
-    )
-    state = dataclasses.replace(state, params=params, opt_state=opt_state)
-    for name, vocab in state.vocabularies.items():
-        pairs = zip(names, verdicts, strict=True)
-        if each := [x.is_evicted for owner, x in pairs if x and owner == name]:
-            backlog, route = state._backlogs[name], sharded.route_of(vocab)
-            evicted = jnp.stack(each if route else list(map(_arrays.replicated, each)))
-            vocab = backlog.forget(vocab, evicted.all(0) & ~backlog.may_use(vocab))
-            state = state._with(
-                name, vocab, state._changes[name].after_writing(evicted.any(0), route)
-            )
-    return state

@@ -32,6 +32,7 @@ from jaxopt_pd._rules.custom import row_rule
 from jaxopt_pd._rules.ftrl import ftrl
 from jaxopt_pd._rules.initial import uniform_rows
 from jaxopt_pd._rules.sgd import sparse_sgd
+from jaxopt_pd._store.store import RowStore
 from jaxopt_pd._training.keyed import Keyed
 from jaxopt_pd._training.state import TrainState
 from jaxopt_pd.privacy._dpsgd import dpsgd, privatize
@@ -43,6 +44,7 @@ __all__ = [
     "FeatureTable",
     "Impressions",
     "Keyed",
+    "RowStore",
     "SparseRows",
     "TrainState",
     "Vocabulary",

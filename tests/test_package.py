@@ -28,6 +28,7 @@ LAYERS = {
     "_ctr": {"_rows", "_optim", "_rules"},
     "privacy": {"_rows", "_ids", "_autodiff", "_optim"},
     "_training": {"_ctr", "privacy"},
+    "_store": {"_training"},
     "paddle": {"_ctr", "_renorm", "privacy"},
 }
 PARTS = sorted(

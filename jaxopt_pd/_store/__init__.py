@@ -1,0 +1,1 @@
+"""`RowStore`: the rows of a `TrainState` that do not fit on its devices."""

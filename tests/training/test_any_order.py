@@ -158,14 +158,17 @@ class AnyOrder(stateful.RuleBasedStateMachine):
             restored = jax.device_get(create(SIZES[0]).restore(folder))
         self.state = jax.tree.map(jnp.array, restored)  # on no device in particular
 
-    @stateful.invariant()
-    def agrees(self):
+    def check_resident_rows(self):
         ids, (weight, _, vector, counts, _, squares, _, more) = by_id(self.state)
-        assert ids.tolist() == sorted(self.rows)
         for i, row in enumerate(map(self.rows.get, ids.tolist())):
             assert_close(np.append(weight[i], vector[i]), row.weights)
             assert_close(np.append(squares[i], more[i]), np.full(3, row.squares))
             assert_close(counts[i, 0], row.shows)
+        return ids.tolist()
+
+    @stateful.invariant()
+    def agrees(self):
+        assert self.check_resident_rows() == sorted(self.rows)
         found = self.state.find({"item": jpd.pack_ids(POOL)})["item"]
         assert (np.asarray(found) >= 0).tolist() == [key in self.rows for key in POOL]
         vocab = self.state.vocabularies["item"]
@@ -173,5 +176,58 @@ class AnyOrder(stateful.RuleBasedStateMachine):
         assert drawn == (set(found.tolist()) - {-1} or {-1})
 
 
+class ThroughAStore(AnyOrder):
+    """Six of the ten ids fit, until it grows. A restore drops what was not committed."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+        self.store = jpd.RowStore(self.folder.name)
+
+    def teardown(self):
+        self.store.close()
+        self.folder.cleanup()
+
+    @stateful.precondition(lambda self: len(self.awaiting) < 3)
+    @stateful.rule(keys=BATCHES)
+    def assign(self, keys):
+        try:
+            self.state = self.store.fetch(self.state, {"item": jpd.pack_ids(keys)})
+        except ValueError as error:
+            assert self.awaiting and "await a step" in str(error)
+        else:
+            super().assign(keys)
+            assert self.state.refused == {"item": 0}
+
+    @stateful.rule(keys=BATCHES)
+    def prefetch(self, keys):
+        self.store.prefetch(self.state, {"item": jpd.pack_ids(keys)})
+
+    @stateful.precondition(lambda self: not self.awaiting)
+    @stateful.rule(other=BATCHES)
+    def save_and_restore(self, other):
+        self.store.commit(self.state)
+        self.store.fetch(self.state, {"item": jpd.pack_ids(other)}).evict(keep=1)
+        self.state = self.store.restore(create(SIZES[0]))
+
+    @stateful.rule()
+    def commit_and_read(self):
+        self.store.commit(self.state)
+        found, rows = self.store.read("item", jpd.pack_ids(POOL))
+        assert found.tolist() == [key in self.rows for key in POOL]
+        for key, *weights in zip(
+            POOL, rows["table/weight"], rows["vector"], strict=True
+        ):
+            if key in self.rows:
+                assert_close(np.append(*weights), self.rows[key].weights)
+
+    @stateful.invariant()
+    def agrees(self):
+        assert set(self.check_resident_rows()) <= set(self.rows)
+
+
+TestThroughAStore = ThroughAStore.TestCase
 TestAnyOrder = AnyOrder.TestCase
-TestAnyOrder.settings = hypothesis.settings(max_examples=60, stateful_step_count=40)
+TestAnyOrder.settings = TestThroughAStore.settings = hypothesis.settings(
+    max_examples=60, stateful_step_count=40
+)

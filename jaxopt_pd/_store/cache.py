@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_pd import _arrays
+from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._ids import packing, sharded, vocabulary
 from jaxopt_pd._store import processes, resident
 from jaxopt_pd._store import records as recs
@@ -24,11 +24,22 @@ _UNFETCHED = (
 
 
 class Moves(NamedTuple):
-    """The local rows whose ids leave, and those that change, with their new ids."""
+    """The local rows whose ids leave, and the rows that change hands.
+
+    Each of those gets one of `records`, by its position in `sources`, or -1 to be free.
+    """
 
     leaving: np.ndarray
     rows: np.ndarray
+    sources: np.ndarray
     records: np.ndarray
+
+    def records_at(self, positions: np.ndarray) -> np.ndarray:
+        if not len(self.rows):  # Only other processes have rows to change.
+            return np.zeros(len(positions), self.records.dtype)
+        records = self.records.take(self.sources[positions])
+        records["id"][self.sources[positions] < 0] = NO_ID
+        return records
 
 
 class Cache:
@@ -122,25 +133,20 @@ class Cache:
             ranks[idle <= int(backlog.steps)] = 0
         ranks[needed] = 0
         places = self.share.place_of_owner(recs.ids_of(absent))
-        leaving, rows, records = [], [], []
+        leaving, rows, sources = [], [], []
         for place in range(len(self.share.owners)):
-            start, own = place * span, absent[places == place]
+            start, own = place * span, np.flatnonzero(places == place)
             free = start + np.flatnonzero(is_free[start : start + span])
             own_ranks, count = ranks[start : start + span], max(len(own) - len(free), 0)
             if (lacking := count - np.count_nonzero(own_ranks)) > 0:
                 wanted = len(own) + np.count_nonzero(needed // span == place)
                 raise self._too_many(wanted, wanted - int(lacking))
             gone = start + _highest(own_ranks, count)
-            stored = own[recs.has(own, HELD)]
-            freed = self.layout.blank(np.full(max(count - len(stored), 0), NO_ID))
+            stored = own[recs.has(absent, HELD)[own]]
             leaving.append(gone)
             rows.append(np.append(gone, free[: max(len(stored) - count, 0)]))
-            records += [stored, freed]
-        return Moves(
-            np.concatenate(leaving),
-            np.concatenate(rows),
-            np.concatenate(records, dtype=self.layout.dtype),
-        )
+            sources.append(_checks.padded(stored, len(rows[-1]), -1))
+        return Moves(*map(np.concatenate, (leaving, rows, sources)), absent)
 
     def _too_many(self, wanted: int, room: int) -> ValueError:
         where = " on one of its devices" if self.share.route else ""
@@ -155,12 +161,14 @@ class Cache:
         )
 
     def read(self, state: TrainState, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """The records of some local rows, in pieces."""
+        """The records of some local rows, in pieces of rising ids."""
+        rows = rows[self.ids[rows].argsort()]
         for chosen, within in self._pieces(rows):
             blocks = self.share.run(resident.read, self._of(state), within)
-            own = rows[chosen[chosen >= 0]]
+            given = np.flatnonzero(chosen >= 0)
+            own = rows[chosen[given]]
             _, last_seen, is_written, *arrays = (
-                self.share.local(x)[chosen >= 0] for x in blocks
+                self.share.local(x).take(given, 0) for x in blocks
             )
             records = self.layout.blank(self.ids[own])
             records["flags"] = (
@@ -180,20 +188,19 @@ class Cache:
         """Gives local rows to other ids, in place. The id `NO_ID` frees its row."""
         own, must_recount = self._of(state), False
         for chosen, within in self._pieces(rows):
-            is_given = chosen >= 0
-            records, given = records_at(chosen[is_given]), rows[chosen[is_given]]
-            ids = recs.ids_of(records)
+            records, is_given = records_at(chosen), chosen >= 0
+            ids, given = recs.ids_of(records), rows[chosen[is_given]]
             columns = [
                 packing.as_pairs(ids),
                 records["last_seen"],
-                recs.has(records, CHANGED),
+                recs.has(records, CHANGED) & (ids != NO_ID),
                 *(records[leaf.name] for leaf in self.layout.leaves),
             ]
-            blocks = [self.share.spread(_where(is_given, x)) for x in columns]
+            blocks = [self.share.spread(x) for x in columns]
             own = self.share.change(resident.write, own, within, blocks)
-            must_recount |= NO_ID in ids or NO_ID in self.ids[given]
-            self.ids[given], self.checksums[given] = ids, 0
-            self.is_exported[given] = recs.has(records, EXPORTED)
+            must_recount |= NO_ID in ids[is_given] or NO_ID in self.ids[given]
+            self.ids[given], self.checksums[given] = ids[is_given], 0
+            self.is_exported[given] = recs.has(records, EXPORTED)[is_given]
         if processes.largest(must_recount):
             vocab = self.share.change(resident.recount, own.vocabulary)
             own = own._replace(vocabulary=vocab)
@@ -221,8 +228,9 @@ class Cache:
         self, rows: np.ndarray
     ) -> Iterator[tuple[np.ndarray, jax.Array | np.ndarray]]:
         """Positions in `rows`, and those rows within their owners' own."""
-        within = np.append(rows % self.share.span, -1).astype(np.int32)
-        for chosen in self.share.pieces(rows // self.share.span):
+        places, within = np.divmod(rows.astype(np.int32), self.share.span)
+        within = np.append(within, np.int32(-1))
+        for chosen in self.share.pieces(places):
             yield chosen, self.share.spread(within[chosen])
 
     def _ids_in(self, state: TrainState) -> np.ndarray:
@@ -259,10 +267,3 @@ def _highest(ranks: np.ndarray, count: int) -> np.ndarray:
     least = np.partition(ranks, -count)[-count]
     above = np.flatnonzero(ranks > least)
     return np.append(above, np.flatnonzero(ranks == least)[: count - len(above)])
-
-
-def _where(is_given: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`rows` in those places, and zeros in the others."""
-    block = np.zeros((len(is_given), *rows.shape[1:]), rows.dtype)
-    block[is_given] = rows
-    return block

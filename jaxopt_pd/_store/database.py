@@ -30,16 +30,21 @@ Header = dict[str, Any]
 _COMMITTED, _PENDING = "rows.lmdb", "pending.lmdb"
 _HEADER, _ARRAY = b"\0\0header", b"\0\0array/"
 _MOST_BYTES = 2**41  # of a file. It reserves so many addresses, and no memory.
-_PIECE_BYTES = 2**23
+_PIECE_BYTES, _HASH_BITS = 2**23, 25
 # LMDB lets a process open a file only once, so its readers and its writer share it.
 _OPEN = weakref.WeakValueDictionary[tuple[int, int], "lmdb.Environment"]()
 
 
 class View:
-    """The records in some transactions, of which each hides the ones before."""
+    """The records in some transactions, of which the last hides the first.
 
-    def __init__(self, *layers: "lmdb.Transaction") -> None:
-        self.layers = layers
+    `is_written` has a flag for each hash of an id, which spares most reads of the last.
+    """
+
+    def __init__(
+        self, *layers: "lmdb.Transaction", is_written: np.ndarray | None = None
+    ) -> None:
+        self.layers, self.is_written = layers, is_written
 
     def header(self) -> Header | None:
         text = self.layers[-1].get(_HEADER)
@@ -53,12 +58,11 @@ class View:
         """Rising ids are read fastest. An unknown one has a blank record."""
         records = layout.blank(ids)
         pairs = recs.as_pairs(records)
-        for piece in np.array_split(pairs, pairs.nbytes // _PIECE_BYTES + 1):
-            keys, kind = piece["key"].tolist(), piece["value"].dtype
-            values: Any = itertools.repeat(bytes(kind.itemsize))
-            for layer in self.layers:
-                values = map(layer.get, keys, values)
-            piece["value"] = np.frombuffer(b"".join(values), kind)
+        _read_into(pairs, self.layers[0])
+        if self.is_written is not None:
+            newer = pairs.take(at := np.flatnonzero(self.is_written[_hashes(ids)]))
+            _read_into(newer, self.layers[-1])
+            pairs["value"][at] = newer["value"]
         return records
 
     def scan(self, layout: Layout) -> Iterator[np.ndarray]:
@@ -75,7 +79,9 @@ class View:
             yield records[records["flags"] != 0]
 
     def put(self, records: np.ndarray) -> None:
-        pairs = recs.as_pairs(records[recs.ids_of(records).argsort()])
+        assert self.is_written is not None
+        self.is_written[_hashes(ids := recs.ids_of(records))] = True
+        pairs = recs.as_pairs(records.take(ids.argsort()))
         keys, values = pairs["key"].tolist(), pairs["value"].tolist()
         self.layers[-1].cursor().putmulti(zip(keys, values, strict=True))
 
@@ -91,6 +97,17 @@ class View:
 
 def block_length(layout: Layout) -> int:
     return min(_PIECE_BYTES // layout.dtype.itemsize + 1, 2**16)
+
+
+def _hashes(ids: np.ndarray) -> np.ndarray:
+    return ids * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - _HASH_BITS)
+
+
+def _read_into(pairs: np.ndarray, layer: "lmdb.Transaction") -> None:
+    """A key that the layer lacks keeps its value."""
+    for piece in np.array_split(pairs, pairs.nbytes // _PIECE_BYTES + 1):
+        values: Any = map(layer.get, piece["key"].tolist(), piece["value"].tolist())
+        piece["value"] = np.frombuffer(b"".join(values), piece["value"].dtype)
 
 
 def _array_key(name: str, piece: int) -> bytes:
@@ -117,6 +134,7 @@ class Database:
         self.folder = pathlib.Path(folder).absolute()
         self._committed: lmdb.Environment | None = None
         self._pending: lmdb.Environment | None = None
+        self._is_written = np.zeros(2**_HASH_BITS, bool)
         self._lock: weakref.finalize | None = None
         if self.folder.is_file() or "://" in str(folder):
             raise NotADirectoryError(
@@ -180,7 +198,7 @@ class Database:
                 _PENDING, sync=False, lock=False
             )
             with self._pending.begin(write=write) as pending:
-                yield View(committed, pending)
+                yield View(committed, pending, is_written=self._is_written)
 
     def sync_pending(self) -> None:
         with self._errors():
@@ -190,7 +208,7 @@ class Database:
     def discard_pending(self) -> None:
         if self._pending:
             self._pending.close()
-        self._pending = None
+        self._pending, self._is_written = None, np.zeros(2**_HASH_BITS, bool)
         (self.folder / _PENDING).unlink(missing_ok=True)
 
     def commit_pending(self) -> None:

@@ -88,7 +88,9 @@ class Run:
                 state = cache.write(
                     state,
                     rows,
-                    lambda at, x=cache, y=ids[rows]: view.get(x.layout, y[at]),
+                    lambda at, x=cache, y=np.append(ids[rows], NO_ID): view.get(
+                        x.layout, y[at]
+                    ),
                 )
                 cache.take_unsaved(state)
             cache.expect(state, cache.ids[:0])
@@ -112,7 +114,7 @@ class Run:
             if plan := plans.get(name):
                 self.writer.drop_read_ahead(cache.layout)
                 self.writer.put_later(*cache.read(state, plan.leaving))
-                state = cache.write(state, plan.rows, plan.records.__getitem__)
+                state = cache.write(state, plan.rows, plan.records_at)
                 cache.expect(state, wanted[name])
         return self._stamped(state, ticket), Traffic(*counts.tolist())
 

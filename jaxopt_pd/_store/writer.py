@@ -40,10 +40,11 @@ class Writer:
 
     def get(self, layout: Layout, ids: np.ndarray) -> np.ndarray:
         with self.transaction() as view:
-            ahead = self._read_ahead.get(layout.number, layout.blank(ids[:0]))
+            if (ahead := self._read_ahead.get(layout.number)) is None:
+                return view.get(layout, ids)
             is_ahead, places = recs.search(recs.ids_of(ahead), ids)
             if is_ahead.all():
-                return ahead[places]
+                return ahead.take(places)
             records = layout.blank(ids)
             records[is_ahead] = ahead[places]
             records[~is_ahead] = view.get(layout, ids[~is_ahead])

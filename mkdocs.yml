@@ -10,6 +10,7 @@ nav:
   - training.md
   - show-click.md
   - streaming.md
+  - store.md
   - serving.md
   - privacy.md
   - cpu.md

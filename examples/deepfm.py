@@ -4,13 +4,15 @@
 
 Each file of `--days` has a column `late` and one of raw ids for each field. If there is
 no such folder, it is filled with a year of flights. Each day ends with a delta for
-serving and a checkpoint, so kill it and run it again, and it goes on. It needs Flax,
-tqdm and `jaxopt-pd[streaming]`.
+serving and a checkpoint, so kill it and run it again, and it goes on. With `--store`,
+the table holds about one day's ids, and the others wait on disk. It needs Flax, tqdm
+and `jaxopt-pd[store,streaming]`.
 """
 
 import argparse
 import contextlib
 import functools
+import itertools
 import pathlib
 import tempfile
 from typing import Any
@@ -113,29 +115,52 @@ def export(state: jpd.TrainState, file: pathlib.Path) -> jpd.TrainState:
     return state
 
 
-def train(files: list[pathlib.Path], out: pathlib.Path) -> jpd.TrainState:
+def fetch(
+    store: jpd.RowStore, state: jpd.TrainState, packed: np.ndarray
+) -> jpd.TrainState:
+    """The table grows only if one day's ids do not fit."""
+    needed = len(np.unique(jpd.unpack_ids(packed)))
+    if needed >= len(state.vocabularies["feature"].ids):
+        state = state.grow("feature", 2 * needed)
+    return store.fetch(state, {"feature": packed})
+
+
+def train(
+    files: list[pathlib.Path], out: pathlib.Path, store: jpd.RowStore | None = None
+) -> jpd.TrainState:
     state = start(len(pq.read_schema(files[0])) - 1)
     with contextlib.suppress(FileNotFoundError):
-        state = state.restore(out / "checkpoint")
+        state = store.restore(state) if store else state.restore(out / "checkpoint")
     steps = [-(-pq.read_metadata(file).num_rows // BATCH_SIZE) for file in files]
     done = int(np.searchsorted(np.cumsum(steps), state.step, "right"))
     progress = tqdm.tqdm(files[done:], initial=done, total=len(files), unit="day")
-    for file in progress:
-        (packed, late), scores = read_day(file), []
+    days = itertools.pairwise(itertools.chain(map(read_day, files[done:]), [None]))
+    for file, ((packed, late), tomorrow) in zip(progress, days, strict=True):
+        if store:
+            state = fetch(store, state, packed)
+        if store and tomorrow:  # Its rows are read while today's train.
+            store.prefetch(state, {"feature": tomorrow[0]})
+        scores = []
         for batch in zip(
             in_batches(packed, jpd.pack_ids(None)), in_batches(late, -1), strict=True
         ):
             state, before_the_step = step(state, *batch)
             scores.append(before_the_step)
         progress.set_postfix(
+            {"hit_rate": store.last_fetch.hit_rate}
+            if store
+            else {"refused": state.refused["feature"]},
             auc=auc(late, np.ravel(scores)[: len(late)]),
             ids=int(state.vocabularies["feature"].size),
-            refused=state.refused["feature"],
         )
-        state = make_room(state.shrink(delete_threshold=0.05, max_unseen=30))
-        # A kill between these two repeats a delta, and never skips one.
+        state = state.shrink(delete_threshold=0.05, max_unseen=30)
+        # A kill between the delta and the checkpoint repeats a delta, and skips none.
         state = export(state, out / "deltas" / file.name)
-        state.save(out / "checkpoint")
+        if store:
+            store.commit(state)
+        else:
+            state = make_room(state)
+            state.save(out / "checkpoint")
     return state
 
 
@@ -144,12 +169,18 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--days", type=pathlib.Path, default="days")
     parser.add_argument("--out", type=pathlib.Path, default="run")
     parser.add_argument("--first", type=int, help="trains on so many days only")
+    parser.add_argument("--store", action="store_true", help="keeps idle ids on disk")
     options = parser.parse_args(arguments)
     if not options.days.exists():
         write_flights(options.days)
     if not (files := sorted(options.days.glob("*.parquet"))[: options.first]):
         parser.error(f"--days must hold Parquet files, got {options.days}")
-    print(train(files, options.out))
+    with (
+        jpd.RowStore(options.out / "store")
+        if options.store
+        else contextlib.nullcontext() as store
+    ):
+        print(train(files, options.out, store))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ deepfm.main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.runs_long
 def test_a_killed_run_ends_as_an_unbroken_one_and_is_served(tmp_path):
     days, out = tmp_path / "days", tmp_path / "broken"
@@ -50,3 +51,18 @@ def test_a_killed_run_ends_as_an_unbroken_one_and_is_served(tmp_path):
         [sys.executable, "-c", server, out / "deltas", *pairs]
     )
     assert_close(float(printed), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.runs_long
+def test_a_run_through_a_store_writes_the_same_deltas(tmp_path, capsys):
+    def deltas(out, *options):
+        with jax.numpy_rank_promotion("allow"):
+            deepfm.main(
+                [f"--days={tmp_path}/days", f"--out={tmp_path / out}", *options]
+            )
+        return [pq.read_table(x) for x in sorted(tmp_path.glob(f"{out}/*/*.parquet"))]
+
+    deltas("stored", "--store", "--first=4")
+    assert deltas("stored", "--store", "--first=7") == deltas("resident", "--first=7")
+    assert "hit_rate=0.9" in capsys.readouterr().err

@@ -5,23 +5,26 @@ theme:
   features: [content.code.copy, navigation.footer]
 nav:
   - index.md
-  - optimizers.md
-  - sparse.md
-  - training.md
-  - show-click.md
-  - streaming.md
-  - store.md
-  - serving.md
-  - privacy.md
-  - cpu.md
-  - devices.md
-  - libraries.md
-  - porting.md
-  - pitfalls.md
-  - benchmarks.md
-  - api.md
-  - compatibility.md
-  - architecture.md
+  - movielens.md
+  - Guides:
+      - optimizers.md
+      - sparse.md
+      - training.md
+      - streaming.md
+      - store.md
+      - serving.md
+      - show-click.md
+      - privacy.md
+      - devices.md
+      - libraries.md
+      - porting.md
+      - pitfalls.md
+  - Reference:
+      - api.md
+      - cpu.md
+      - benchmarks.md
+      - compatibility.md
+      - architecture.md
 validation:
   anchors: warn
   omitted_files: warn

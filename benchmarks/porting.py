@@ -449,7 +449,7 @@ def _(row: str) -> None:
 def check_moments() -> None:
     """The page's recipe, and its remark on FBGEMM."""
     page: dict[str, Any] = {}
-    exec(re.findall(r"```python\n(.*?)```", TEXT, re.S)[0], page)
+    exec(re.findall(r"```python\n(.*?)```", TEXT, re.S)[-1], page)
     layer = nn.Embedding.from_pretrained(torch.zeros(ROWS, WIDTH), False, sparse=True)
     adam, tx = torch.optim.SparseAdam(layer.parameters(), RATE), jpd.sparse_adam(RATE)
     module = _fbgemm("EXACT_ROWWISE_ADAGRAD")

@@ -77,7 +77,8 @@ def grad(
     """Like `flax.nnx.grad`, but a table's gradient is a `SparseRows`.
 
     Variables that `fun` changes, such as batch statistics and the counts of random
-    streams, are changed in the caller's modules, in every argument.
+    streams, are changed in the caller's modules, in every argument. There is no
+    `microbatches`.
 
     Args:
         fun: Takes a module first, and returns a scalar.

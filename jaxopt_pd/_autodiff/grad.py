@@ -136,6 +136,29 @@ def grad(
     Returns:
         A function with the arguments of `fun` that gives `grads`, or `(grads, aux)`.
 
+    Notes:
+        The warning is given each time `fun` is traced, for a leaf of `2**18` numbers or
+        more. `tables=False` makes every leaf dense, without warnings.
+
+        A function of each row may be up to 100 operations deep, and may use other
+        params. A small leaf that looks like a layer's, such as the bias in
+        `logits[labels]`, stays dense unless `tables` chooses it. A NaN that `jax.grad`
+        would get from a row that was not read does not arise. An id that is clamped on
+        its way through a slice, a reshape or a concatenation touches the row that it
+        reads.
+
+        Where a row for each id would be far larger than the leaf, as for a position
+        bias `b[heads, offsets]`, the gradient costs what that of `jax.grad` does, and
+        lists each touched row once.
+
+        With `microbatches`, a key that `fun` closes over is shared by the pieces, and
+        flat ids with `offsets` cannot be split.
+
+        On a sharded table, some lookups are right but send all rows to every device:
+        those with `offsets`, those inside a loop, those in a table that is also sharded
+        by columns, and on explicit axes those that follow a function of the table. Pad
+        the bags, look up before the loop, or apply the function to the rows.
+
     Examples:
         >>> loss = lambda table, ids: table[ids].sum()
         >>> grads = jpd.grad(loss)(jnp.ones((1000, 4)), jnp.array([7, 3]))

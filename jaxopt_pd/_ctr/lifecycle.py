@@ -81,7 +81,8 @@ def shrink(
             share, which frees a row that all have evicted. An id that `assign` has
             given out for a step still to come keeps its emptied row until a later
             call. The last row, which ids without one share, is not evicted. If other
-            tables use the rows too, call `reset_rows` on those that were freed.
+            tables use the rows too, call `reset_rows` on those that were freed, which
+            are `before.is_held & ~after.is_held`.
 
     Returns:
         The new `(params, state)`, or with a vocabulary `(params, state, vocabulary)`.

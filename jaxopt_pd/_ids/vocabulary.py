@@ -41,6 +41,12 @@ class Vocabulary(NamedTuple):
         refused: Occurrences that found no free row. It stops at `2**31 - 1`.
         sketch: The recent counts of ids that have no row, for `min_count`.
 
+    Notes:
+        `jax.export` accepts `find` with a symbolic batch size. The hash is public, and
+        ids that are made to collide get the right rows, but slowly. `jit` cuts raw
+        uint64 ids to uint32, so if their last axis has length 2, they look packed and
+        are not refused.
+
     Examples:
         >>> vocab = jpd.Vocabulary.empty(3)
         >>> rows, vocab = vocab.assign(jpd.pack_ids([2**40, "JFK", 2**40, 7, None]))

@@ -62,6 +62,11 @@ def average_weights(
     Returns:
         A transformation that takes dense or `SparseRows` updates.
 
+    Notes:
+        The average starts at the initial weights, so it needs no correction of bias.
+        `shrink` and `reset_rows` restart a row's average. Weights that you change by
+        hand count as having had their new values since their last update.
+
     Examples:
         >>> tx = optax.chain(jpd.sparse_sgd(1.0), jpd.average_weights(0.75))
         >>> table, grads = jnp.zeros(2), jpd.SparseRows([1], [-4.0], 2)

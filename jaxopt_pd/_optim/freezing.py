@@ -51,6 +51,10 @@ def freeze_rows(masks: object) -> optax.GradientTransformationExtraArgs:
     Returns:
         A transformation whose state is empty.
 
+    Notes:
+        The masks name rows and not ids, so use them only with a vocabulary that neither
+        evicts nor grows.
+
     Examples:
         >>> tx = optax.chain(jpd.freeze_rows([True, False]), jpd.sparse_sgd(1.0))
         >>> table, grads = jnp.zeros(2), jpd.SparseRows([0, 1], [1.0, 1.0], 2)

@@ -240,7 +240,8 @@ def grow_state(
 ) -> Any:
     """The state for tables that have had rows appended.
 
-    Old rows and global counters keep their state. New rows get that of `tx.init`.
+    Old rows and global counters keep their state. New rows get that of `tx.init`. A
+    deferred table takes its new rows between `privacy.release` and `privacy.defer`.
 
     Args:
         tx: The whole optimizer.

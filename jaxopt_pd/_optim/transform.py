@@ -41,6 +41,20 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
         A transformation whose state is that of `tx` on params of at least float32, and
         whose updates have the form of the gradients.
 
+    Notes:
+        In place of `MultiSteps` and `apply_every`, use `grad(microbatches=)`. In place
+        of added noise, use `lazy_dpsgd`. In place of a function for a mask, pass its
+        result. Give dense gradients to the others that are refused. Lookahead, Mechanic
+        and schedule-free move rows that were not touched. Adafactor, SM3, L-BFGS, Muon,
+        GaLore and `clip_by_block_rms` mix rows. LAMB, LARS, Fromage, DoG, Prodigy and
+        `adaptive_grad_clip` take norms of all params. SAM, Sophia and line searches
+        evaluate the loss at other params. `add_decayed_weights` is refused after the
+        learning rate.
+
+        Not every transformation of your own can be checked. It sees only the touched
+        rows, so `g[0]` is not the table's row 0, and weight decay before a clip enters
+        the norm for those rows alone.
+
     Examples:
         >>> tx = jpd.sparse(optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.5)))
         >>> table = jnp.zeros(3)

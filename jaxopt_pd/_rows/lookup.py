@@ -39,6 +39,13 @@ def lookup(
         An array of shape `ids.shape + table.shape[1:]`, less the pooled axis; or with
         `offsets`, a row for each.
 
+    Notes:
+        Pooling builds no row for each id, except with `"max"`, with `offsets` in a
+        private run, and where that would save nothing: for bags of fewer than 3 ids,
+        rows of fewer than 4 numbers, and small batches. With `offsets`, pad the end of
+        `ids` with -1 to keep one shape. `jax.export` accepts a symbolic batch size
+        here, while a whole step needs static shapes.
+
     Examples:
         >>> table = jnp.array([[1.0], [3.0], [8.0]])
         >>> jpd.lookup(table, [[0, 1, -1], [-1, -1, -1]], combiner="mean").tolist()

@@ -100,6 +100,20 @@ class SparseRows(guard.Refusing):
             in at least float32.
         num_rows: Rows of the table, at most `2**31 - 2`.
 
+    Notes:
+        An optimizer's update is a `SparseRows` too, with one entry for each touched
+        row, in no set order. It is float32 until it is applied, so a 16-bit weight is
+        rounded once.
+
+        FTRL, bounds and `renorm_rows` set rows to exact values. Their update gives
+        exactly those values when it is applied to the params that it was made for. On
+        another table, or after scaling, a loop or `lax.cond`, it adds the difference
+        that `values` shows, and bounds still hold.
+
+        Within one trace, the gradient of a bag is held as one row. Reading `values`, or
+        passing the gradient through `lax.cond`, a loop or out of `jit`, builds a row
+        for each id. That costs time, and changes no result beyond rounding.
+
     Examples:
         >>> rows = jpd.SparseRows([2, 0, 2, -1], jnp.array([1.0, 2.0, 3.0, 4.0]), 4)
         >>> rows.to_dense().tolist()

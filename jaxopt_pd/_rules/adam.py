@@ -127,7 +127,9 @@ def rowwise_adam(
     """Adam with two moments per row: Paddle's `SparseSharedAdamSGDRule`.
 
     The step is that of `sparse_adam`, with the same arguments. Afterwards only the mean
-    of `mu` and of `nu` over each row is kept.
+    of `mu` and of `nu` over each row is kept. That destroys the direction of the
+    momentum, so use this only to port from Paddle. To save memory, write a `row_rule`
+    that shares only the second moment.
     """
     return _adam(
         "rowwise_adam", learning_rate, (b1, b2, eps), weight_decay, bounds, shared=True

@@ -31,7 +31,7 @@ def sparse_sgd(
             then needs params.
         bounds: `(low, high)`. A touched weight ends within them, and a row whose
             gradient is not finite keeps its weights and its state. `update` then needs
-            params.
+            params. Without bounds a NaN spreads, as in optax.
         use_divisor: Whether to divide the gradient by `grad_divisor`, as
             `rowwise_adagrad` does. With a 1 for each id that was read, that is
             PyTorch's `scale_grad_by_freq`.

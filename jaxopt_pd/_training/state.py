@@ -57,7 +57,7 @@ class TrainState:
         opt_state: The optimizer's state.
         step: The calls of `apply_gradients` so far.
         vocabularies: A `Vocabulary` by name. Their `idle` counts steps. For tables
-            that are split by rows it is split too, and offers `ids`, `size`, `refused`,
+            that are sharded it is sharded too, and offers `ids`, `size`, `refused`,
             `idle`, `is_held`, `find` and `sample`.
         tx: The optimizer.
 
@@ -112,6 +112,12 @@ class TrainState:
                 that they have in `params`.
             opt_state: By default `tx.init(params)`. It may also be the state of the one
                 `ctr_optimizer` in `tx`, as `paddle.load_table` gives it.
+
+        Notes:
+            The vocabulary of sharded tables is sharded too, unless they are not all
+            sharded alike, or you pass a whole one in `vocabularies`. A vocabulary that
+            `assign` has built from private data voids the guarantee of a private
+            optimizer, and cannot be told from a public one.
         """
         if not isinstance(tx, optax.GradientTransformation):
             raise TypeError(f"tx must be an optax.GradientTransformation, got {tx!r}.")
@@ -174,6 +180,10 @@ class TrainState:
         Returns:
             `(rows, state)`, with the rows by name. A row is -1 for padding, an id not
             yet admitted, and one that finds no room.
+
+        Notes:
+            JAX copies the tables if the state is not donated, and the vocabulary if a
+            step also calls `find` on the state from before this call.
         """
         keying.check_names("packed", packed, self.vocabularies)
         if self._is_private():
@@ -306,8 +316,9 @@ class TrainState:
         """Lengthens a vocabulary, its leaves and their state, on the same devices.
 
         A jitted step is compiled again for the new size. Each id keeps its row, unless
-        the tables are split: then all get new rows, the counts of `min_count` start
-        again, and `num_rows` is rounded up to a multiple of their owners.
+        the tables are sharded: then all get new rows, the counts of `min_count` start
+        again, and `num_rows` is rounded up to a multiple of their devices. So call it
+        there only when no batch has been assigned ahead of its step.
         """
         keying.check_names("name", {name: None}, self.vocabularies)
         vocab, tables = self.vocabularies[name], dict(self._keyed)[name]
@@ -394,8 +405,9 @@ class TrainState:
         """The state that `save` left in `folder`, with tables of the saved lengths.
 
         The optimizer, the initializers and the devices are those of this state. All
-        numbers are the saved ones, `min_count` too. If the tables were split over
-        another number of devices, the ids get new rows as in `grow`.
+        numbers are the saved ones, `min_count` too. If the tables were sharded over
+        another number of devices, the ids get new rows as in `grow`, and the tables get
+        longer if the devices do not divide them or one would be too full.
 
         Raises:
             FileNotFoundError: If the folder holds no checkpoint.

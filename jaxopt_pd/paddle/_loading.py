@@ -64,6 +64,15 @@ def load_table(
         ValueError: If a part is missing, or the layout is in doubt. Also, naming the
             file and the line, if one is cut or malformed, repeats a key, or does not
             fit `tx` and `dim`.
+
+    Notes:
+        Optimizers whose state has the same layout, such as the two row-wise AdaGrads,
+        cannot be told apart. Paddle writes six digits, and drops the vector of a row
+        whose score has decayed below the threshold. Its saves of modes 1 and 2 hold
+        only some rows, and load as a table of those. `delta_score` is dropped. A last
+        line without a line break is refused, since it may be cut. The layout of
+        `"dymf"` follows Paddle's source, and has not been tried on a file that Paddle
+        wrote.
     """
     dim = _checks.integer("dim", dim, 1)
     if accessor not in (None, "ctr", "dymf"):

@@ -308,6 +308,10 @@ def release(params: optax.Params) -> tuple[optax.Params, optax.Params]:
     Returns:
         `(model, params)`: plain arrays in buffers of their own, and deferred params
         that are owed nothing, from which to train on.
+
+    Notes:
+        It adds four draws where one would do. A float32 normal takes so few values that
+        a row with one draw could be told from a row that was read.
     """
     named = jax.tree.leaves_with_path(params, is_leaf=is_deferred)
     tables = [(path, leaf) for path, leaf in named if is_deferred(leaf)]

@@ -58,6 +58,25 @@ def privatize(
     Returns:
         A transformation whose updates are dense, and at least float32.
 
+    Notes:
+        `partition`, `masked`, `MultiSteps`, `sam` and `apply_if_finite` go after it,
+        and are refused around it, since the clip must see the whole tree and every
+        step.
+
+        Norms and sums are taken in at least float32 at the highest matrix precision, so
+        the clip holds where products default to TF32 or bfloat16. The norm of a matrix
+        that an example uses more than once has a margin for rounding, which clips it by
+        about `width * 3e-8` more, and by much more if the uses cancel.
+
+        A draw of noise ends at 9.08 deviations. That adds about `steps * P(Z > 9.08 - 1
+        / noise_multiplier)` to delta, for a standard normal Z, which is under 1e-12 a
+        step at a multiplier of 0.5.
+
+        Params that `shard_map` splits along an axis other than `axis_name` count as
+        shards of one model: an example is clipped once over all of them, and each shard
+        draws its own noise. That needs `check_vma=True`, and `privacy.clipped_sum` is
+        refused there. One axis cannot split both the batch and the params.
+
     References:
         Abadi et al., Deep Learning with Differential Privacy, 2016.
     """

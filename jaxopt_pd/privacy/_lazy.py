@@ -46,6 +46,19 @@ def lazy_dpsgd(
         batches. Nothing else does. Params, updates and checkpoints hold keys and rows
         without noise, and are secret.
 
+    Notes:
+        A table keeps the running sum of its noise's variance in two float32 words, and
+        each row notes where that sum stood when it last got its noise. Noise that
+        rounding would lose stays owed until its deviation is 16 times the spacing of
+        the row's floats, so rows that were read and rows that were not end with the
+        same noise.
+
+        `dpsgd` rounds a step that has its noise, and this rounds one that gets it
+        later. So a step's noise must be larger than that spacing, which in float32 is
+        1.2e-7 times the largest weight. `init` raises if the learning rate, or the peak
+        of a plan's schedule, is too low for that, and `privacy.release` raises if all
+        the noise that it has to add is.
+
     References:
         Lim et al., LazyDP: Co-Designing Algorithm-Software for Scalable Training of
         Differentially Private Recommendation Models, 2024.

@@ -53,6 +53,11 @@ def per_example_grad(
         for padding, or None if there is none. It is required, since a forgotten one
         would count padding as data.
 
+    Notes:
+        `jnp.asarray(leaf)` gives a `jax.Array` for a leaf that reads as an array. Each
+        example costs the whole of a table that is read whole or stacked, and that is
+        warned of from `2**25` numbers over all examples.
+
     Examples:
         >>> loss = lambda table, ids: table[ids].sum()
         >>> table, ids = jnp.zeros((10**6, 4)), jnp.array([[1, 2], [2, 3], [0, 0]])

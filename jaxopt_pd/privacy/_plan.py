@@ -186,6 +186,12 @@ class Plan:
             the mask. `index` is 0 where `mask` is False. Give `mask` to
             `per_example_grad`. It reads as a boolean array, and is a pytree that also
             tells which batch this is.
+
+        Notes:
+            The mask stays the plan's through slices, `reshape`, `np.stack`, `mask &
+            keep`, `device_put` and `jax.tree.map`. After `asarray` it is plain
+            booleans, which the plan refuses. Each entry of `keep` must depend on its
+            own example alone, and not on its place in the batch.
         """
         return self._batches(key, start, multiple_of, data)
 
@@ -259,6 +265,14 @@ class Plan:
             `(vocabulary, noisy_counts)`, with a row for each id that is kept, in the
             order of their packed values, and a last row that belongs to no id. There is
             a count for each row: whole, float32, and 0 for the last.
+
+        Notes:
+            A unit adds 1 to at most `max_ids` counts, so for ids that others hold too,
+            the noisy histogram is a Gaussian mechanism, which the accountant composes
+            with the run. An id that one unit alone holds has a count of 1. The
+            threshold is so high that any of those passes with a chance of at most a
+            fifth of delta, which the plan sets aside. A plan that is made again after a
+            restart knows nothing of an earlier choice, so save the vocabulary.
 
         References:
             Ghazi et al., Sparsity-Preserving Differentially Private Training of Large

@@ -8,6 +8,7 @@ Each contender has a process of its own, and its turn is several passes in a row
 import argparse
 import concurrent.futures
 import functools
+import itertools
 import multiprocessing
 import pathlib
 import shutil
@@ -60,7 +61,7 @@ class Trainer:
     """It has seen all ids, the rarest first. Without a folder they are all resident."""
 
     def __init__(self, ids: int, rows: int, folder: pathlib.Path | None) -> None:
-        shapes = zip(TOWER, TOWER[1:], strict=False)
+        shapes = itertools.pairwise(TOWER)
         params = {
             "table": jnp.zeros((rows + 1, w.WIDTH)),
             "tower": [jnp.asarray(w.normal(*x, scale=0.05)) for x in shapes],

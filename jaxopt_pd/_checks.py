@@ -192,7 +192,7 @@ def rows(value: Integers, num_rows: int) -> jax.Array:
     if array.shape != (num_rows,):
         raise ValueError(
             f"rows must be indices, or one boolean for each of {num_rows} rows, got"
-            f" booleans of shape {array.shape}."
+            f" booleans of shape {array.shape}. Pass np.flatnonzero of a shorter mask."
         )
     return jnp.asarray(array)
 

@@ -52,8 +52,9 @@ class Prefixes:
             if any(name_of(path)[: len(name)] == name for name in empty):
                 continue
             raise ValueError(
-                f"{argument} must be a tree like params, or a part of one, got an entry"
-                f" for {dotted(path)!r}, which is not among {list(map(dotted, paths))}."
+                f"{argument} must be a tree like params, or a part of one, got an"
+                f" entry for {dotted(path)!r}, which is not among"
+                f" {list(map(dotted, paths))}. Use one of those names."
             )
 
     def unused(self, paths: Iterable[KeyPath]) -> list[KeyPath]:
@@ -91,5 +92,6 @@ def choice(
         wanted = "some leaf as True" if may_be_partial else "every leaf"
         raise ValueError(
             f"{name} must name {wanted}, got {chosen!r}, which leaves out {left_out}."
+            " Give True or False for those."
         )
     return list(map(bool, flags))

@@ -28,8 +28,8 @@ def value_and_grad(
     """
     if not isinstance(has_aux, bool):
         raise TypeError(
-            f"has_aux must be True or False, got {has_aux!r}. There is no argnums: the"
-            " gradient is by the nnx.Param variables of the first argument."
+            f"has_aux must be True or False, got {has_aux!r}. There is no argnums, so"
+            " pass the module to differentiate as the first argument."
         )
 
     @functools.wraps(fun)
@@ -47,7 +47,10 @@ def value_and_grad(
             before = {path: _arrays(x) for path, x in _variables(copies)}
             result = fun(copies[0], *copies[1], **copies[2])
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError(f"With has_aux, fun must return a pair, got {result}.")
+                raise TypeError(
+                    f"With has_aux, fun must return a pair, got {result}. Return"
+                    " (loss, aux), or leave has_aux out."
+                )
             value, aux = result if has_aux else (result, None)
             # What has not changed stays out of aux, where it would be read whole.
             changed = [

@@ -11,8 +11,8 @@ _LARGE_IN_ALL = 2**25
 # A row that is so many times what a lookup reads of it is a table of its own.
 _STACKED = 256
 FIX = (
-    "Look its rows up first, and apply that use to them. If the use needs no gradient,"
-    " give it lax.stop_gradient of the leaf itself."
+    "Look its rows up first, and apply that operation to the result. If the operation"
+    " needs no gradient, give it lax.stop_gradient(table)."
 )
 
 
@@ -69,9 +69,10 @@ def warn_if_rows_are_long(
         return
     if _is_large(shape, examples) and 2 * held >= math.prod(shape) and held >= 2 * read:
         _checks.warn(
-            f"params{name}, of shape {shape}, is read in so many pieces of rows that a"
-            f" step costs {_cost(examples)}, since a gradient holds a whole row for"
-            " each. Look the rows up first and then cut them, as in table[a][:, b]."
+            f"params{name}, of shape {shape}, has so many small parts of its rows read"
+            f" that a step costs {_cost(examples)}, since a gradient holds a whole row"
+            " for each part. Look the rows up first and then index them, as in"
+            " table[a][:, b]."
         )
 
 

@@ -36,8 +36,8 @@ def value_and_grad(
     """
     if not isinstance(has_aux, bool):
         raise TypeError(
-            f"has_aux must be True or False, got {has_aux!r}. There is no argnums: the"
-            " gradient is by the first argument."
+            f"has_aux must be True or False, got {has_aux!r}. There is no argnums, so"
+            " put the params to differentiate in the first argument."
         )
     microbatches = _checks.integer("microbatches", microbatches, 1)
 

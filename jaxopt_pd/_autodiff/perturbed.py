@@ -81,7 +81,10 @@ class PerturbedLoss:
             if not self._has_aux:
                 result = result, None
             if not isinstance(result, tuple | list) or len(result) != 2:
-                raise TypeError(f"With has_aux, fun must return a pair, got {result}.")
+                raise TypeError(
+                    f"With has_aux, fun must return a pair, got {result}. Return"
+                    " (loss, aux), or leave has_aux out."
+                )
             loss, aux = result
             is_number = isinstance(loss, jax.Array | float) and not jnp.ndim(loss)
             if not is_number or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):

@@ -124,8 +124,9 @@ def checked_settings(
 def _freed(use: vocabularies.Use, verdicts: list[_Verdict | None]) -> object:
     if not (known := [verdict for verdict in verdicts if verdict is not None]):
         raise ValueError(
-            f"vocabulary{keystr(use.path)} must belong to a table of ctr_optimizer, got"
-            " one that another optimizer trains. Use remove and reset_rows there."
+            f"vocabulary{keystr(use.path)} must belong to a table of ctr_optimizer,"
+            " got one that another optimizer trains. Free its rows with"
+            " vocabulary.remove and reset_rows."
         )
     is_evicted, is_shown, steps = zip(*known, strict=True)
     return use.vocabulary._after_shrink(

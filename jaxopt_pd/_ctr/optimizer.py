@@ -138,9 +138,9 @@ def table_optimizer(
                 raise ValueError(f"weight and embedding must not hold {fix}")
         if scale_by_show and not any(map(_takes_divisor, rules, parts)):
             raise ValueError(
-                "scale_by_show=True needs a rule that divides by grad_divisor, got none"
-                " for the weight or the embedding. Use an AdaGrad rule or"
-                " sparse_sgd(use_divisor=True), or leave scale_by_show out."
+                "scale_by_show=True needs an optimizer that divides by grad_divisor,"
+                " got none for the weight or the embedding. Use one of the AdaGrads"
+                " or sparse_sgd(use_divisor=True), or leave scale_by_show out."
             )
         return state
 

@@ -42,7 +42,8 @@ def ctr_states(state: optax.OptState) -> list[CtrState]:
     if not found:
         raise ValueError(
             "state must be, or contain, that of ctr_optimizer or paddle.heter_ps, got"
-            f" {type(state).__name__}."
+            f" {type(state).__name__}. Pass the optimizer's state, which in a"
+            " TrainState is opt_state."
         )
     return found
 
@@ -161,7 +162,7 @@ def _by_table(
     if stray := [path for path in found if path not in tables]:
         wanted = ", ".join(f"params{keystr(path)}" for path in tables)
         raise ValueError(
-            f"{name} must be a tree like params, with None but for {wanted}, got a"
-            f" value at {name}{keystr(stray[0])}."
+            f"{name} must be a tree like params, with values only for {wanted}, got a"
+            f" value at {name}{keystr(stray[0])}. Put None there."
         )
     return found

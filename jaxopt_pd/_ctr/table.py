@@ -124,8 +124,9 @@ def _per_id(name: str, value: jax.Array, ids: jax.Array, per: str) -> jax.Array:
     pairs = zip(value.shape[::-1], ids.shape[::-1], strict=False)
     if value.ndim > ids.ndim or any(n not in (1, wanted) for n, wanted in pairs):
         raise ValueError(
-            f"{name} must have one entry {per} or per id, for ids of shape {ids.shape},"
-            f" got shape {value.shape}."
+            f"{name} must have one entry {per} or per id, for ids of shape"
+            f" {ids.shape}, got shape {value.shape}. Pass an array of the shape of"
+            " ids."
         )
     value = jnp.expand_dims(value, range(ids.ndim - value.ndim))
     return value + jnp.zeros_like(ids, value.dtype)

@@ -98,7 +98,10 @@ class Stacker:
         if words.ndim < 2 and words.size and (words == self.null).all():
             return np.full((*words.shape, self.length), PAD)  # No bag shows its depth.
         if not words.ndim:
-            raise TypeError("With a length, values must be lists, got a single value.")
+            raise TypeError(
+                "With a length, values must be lists, got a single value. Put it in a"
+                " list, or leave length out."
+            )
         width = self._width(words.shape[-1])
         padded = np.full((*words.shape[:-1], self.length), PAD)
         padded[..., :width] = words[..., :width]

@@ -216,8 +216,9 @@ def assign(
         return vocab._replace(calls=vocab.calls - 1).assign(packed, **axes)
     if jax.sharding.get_abstract_mesh().manual_axes:
         raise ValueError(
-            "A TrainState whose tables are split by rows runs under jit, got a call"
-            " inside shard_map or pmap. Write the step as for one device."
+            "A TrainState whose tables are sharded runs under jit, got a call inside"
+            " shard_map or pmap. Write the step as for one device, and wrap it in"
+            " jax.jit alone."
         )
     return _assign(vocab, packing.checked(packed))
 

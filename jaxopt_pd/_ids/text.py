@@ -75,5 +75,7 @@ def unmix(x: np.ndarray) -> np.ndarray:
 def salt(field: str) -> np.ndarray:
     """The word that parts one field's values from another's."""
     if not isinstance(field, str):
-        raise TypeError(f"field must be a string, got {field!r}.")
+        raise TypeError(
+            f'field must be a string, got {field!r}. Pass a name, such as field="user".'
+        )
     return to_words(["field " + field])

@@ -40,8 +40,9 @@ def to_words(
     """
     if not isinstance(truncate, bool) or (truncate and length is None):
         raise ValueError(
-            f"truncate must be False, or True beside a length, got {truncate!r} and"
-            f" length={length}."
+            f"truncate must be False, or True together with a length, got {truncate!r}"
+            f" and length={length}. Pass the length to cut the lists to, or leave"
+            " truncate out."
         )
     if length is None:
         with contextlib.suppress(Ragged):
@@ -115,7 +116,8 @@ class _Reader:
             return self.objects(list(map(_from_memoryview, items)))
         if issubclass(kind, jax.core.Tracer):
             raise TypeError(
-                "values must be on the host, got a tracer. Call this outside jit."
+                "values must be on the host, got a value that is traced. Call"
+                " hash_ids or pack_ids outside jit, and pass the result to the step."
             )
         if columns.is_table(kind):
             cells = self.objects(list(map(columns.of_table, items))).swapaxes(1, 2)

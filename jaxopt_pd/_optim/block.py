@@ -206,11 +206,15 @@ def leaves_of(
 
 def check_gradient(path: KeyPath, gradient: object, param: jax.Array | None) -> None:
     if is_guarded(gradient) and not isinstance(gradient, SparseRows):
-        raise TypeError(f"grads{keystr(path)} is {type(gradient)}.")
+        raise TypeError(
+            f"grads{keystr(path)} must be an array or a SparseRows, got"
+            f" {type(gradient)}."
+        )
     if param is not None and layout.shape_of(gradient).shape != jnp.shape(param):
         raise ValueError(
             f"grads{keystr(path)} must have the shape of its parameter,"
-            f" {jnp.shape(param)}, got {layout.shape_of(gradient).shape}."
+            f" {jnp.shape(param)}, got {layout.shape_of(gradient).shape}. Take the"
+            " gradient at the params that you pass to update."
         )
 
 

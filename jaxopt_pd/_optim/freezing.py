@@ -146,13 +146,14 @@ def _without(
         return gradient
     if is_guarded(gradient) and not isinstance(gradient, SparseRows):
         raise TypeError(
-            f"grads{keystr(path)} is {type(gradient)}. Noise moves frozen rows, so in a"
-            " private run chain freeze_rows after privatize."
+            f"grads{keystr(path)} must be an array or a SparseRows, got"
+            f" {type(gradient)}. Noise moves frozen rows, so in a private run chain"
+            " freeze_rows after privatize."
         )
     if (shape := layout.shape_of(gradient).shape)[:1] != mask.shape:
         raise ValueError(
-            f"masks must have one boolean for each row of grads{keystr(path)}, of shape"
-            f" {shape}, got {len(mask)}."
+            f"masks must have one boolean for each row of grads{keystr(path)}, of"
+            f" shape {shape}, got {len(mask)}. Make the mask as long as the table."
         )
     if not isinstance(gradient, SparseRows):
         if shown is None:

@@ -26,7 +26,7 @@ _PARTIAL_NORM = (
 )
 _GROWS = (
     "it adds weight decay after the learning rate, where it makes the weights grow."
-    " Give the rule weight_decay=, or put add_decayed_weights before it."
+    " Give the optimizer weight_decay=, or put add_decayed_weights before it."
 )
 FOLLOWS_LENGTH = (
     "what it does depends on the length of a table, and inside sparse(...) it would see"

@@ -148,7 +148,8 @@ def _block(
         if not is_mask or np.shape(value) != ((flags := np.asarray(rows)).sum(), *row):
             raise ValueError(
                 f"values{name} must be a scalar, or of shape {row} or {(count, *row)},"
-                f" got shape {np.shape(value)}."
+                f" got shape {np.shape(value)}. Give one row for all, or one for each"
+                " of rows."
             )
         value = _lengthened(value, min(_checks.round_length(len(value)), count))
         value = _kernels.gather(value, jnp.asarray(flags.cumsum() - 1))
@@ -188,8 +189,9 @@ def _fresh_state(
         count, probed = layout.probe(init, tree, leaves, blocks.keys(), state)
     except ValueError as error:
         raise ValueError(
-            "values must choose all the leaves that share their rows in this optimizer,"
-            " such as the weight and the embedding of a FeatureTable."
+            "values must choose all the leaves that share their rows in this"
+            " optimizer, got None for some of them. Give values for both the weight"
+            " and the embedding of a FeatureTable."
         ) from error
     follows = [x.shape[:1] == (count,) for x in probed]
     named = jax.tree.leaves_with_path(state)

@@ -64,7 +64,10 @@ def sparse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtr
         [0.0, -0.5, 0.0]
     """
     if not isinstance(tx, optax.GradientTransformation | optax.MultiSteps):
-        raise TypeError(f"tx must be an optax.GradientTransformation, got {tx!r}.")
+        raise TypeError(
+            f"tx must be an optax.GradientTransformation, got {tx!r}. Call the"
+            " function that makes it, as in optax.adam(1e-3)."
+        )
     inner = optax.with_extra_args_support(tx)
 
     @jax.jit
@@ -173,8 +176,9 @@ def _update_of_blocks(
         modules = (type(x).__module__ for x in layout.named_tuples(given[1]))
         if any(name.startswith("jaxopt_pd.") for name in modules):
             raise TypeError(
-                "Beside a rule of jaxopt_pd inside sparse(...), an update must take any"
-                f" keyword, got one that does not ({error}). Give it **extra_args."
+                "In sparse(...) with an optimizer of jaxopt_pd, every update function"
+                f" must take any keyword, got one that does not ({error}). Give it"
+                " **extra_args."
             ) from error
     return tx.update(*given, **extra_args)
 

@@ -48,7 +48,7 @@ def uses(
             raise ValueError(
                 "vocabulary must be a Vocabulary, or a tree like params with one for"
                 f" each {kind}, got {type(vocabulary).__name__} at"
-                f" vocabulary{keystr(path)}."
+                f" vocabulary{keystr(path)}. Pass, say, {{'table': vocabulary}}."
             )
         found.append(Use(path, vocabulary, under))
     return found, tree

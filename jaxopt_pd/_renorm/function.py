@@ -47,7 +47,10 @@ def renorm(x: ArrayLike, p: float, axis: int, max_norm: ArrayLike) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x must be floating point, got {x.dtype}. Cast it first.")
     if not x.ndim:
-        raise ValueError("x must have an axis to slice along, got a scalar.")
+        raise ValueError(
+            "x must have an axis to slice along, got a scalar. Pass an array of at"
+            " least one axis."
+        )
     axis = _checks.integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim
     check_settings(p, max_norm)
     return _jitted(x, max_norm, float(p), axis, _checks.is_tracing())
@@ -56,8 +59,9 @@ def renorm(x: ArrayLike, p: float, axis: int, max_norm: ArrayLike) -> jax.Array:
 def check_settings(p: float, max_norm: ArrayLike) -> None:
     if _checks.is_traced(p):
         raise TypeError(
-            "p must be a Python number, got a tracer. Make it static: for jax.jit with"
-            ' static_argnames, for optax.inject_hyperparams with static_args=("p",).'
+            "p must be a Python number, got a value that is traced. Make it static:"
+            " for jax.jit with static_argnames, for optax.inject_hyperparams with"
+            ' static_args=("p",).'
         )
     _checks.number("p", p, above=0, finite=False)
     _checks.number("max_norm", max_norm, at_least=0, finite=False)

@@ -98,8 +98,9 @@ def pmean(tree: Tree, axis_name: Hashable) -> Tree:
             return psum(x, axis_name) / lax.axis_size(axis_name)
         if isinstance(x, Guarded):
             raise TypeError(
-                f"tree holds {type(x).__name__}, which must not be averaged. Give the"
-                " private optimizer axis_name= and leave out pmean."
+                f"tree holds {type(x).__name__}, which must not be averaged before it"
+                " is clipped. Give the private optimizer axis_name= and leave out"
+                " pmean."
             )
         return lax.pmean(x, axis_name)
 

@@ -26,7 +26,10 @@ class Advising(type):
 
 
 def _never_drawn(*_: object) -> NoReturn:
-    raise TypeError("This key guards a pytree and gives no random numbers.")
+    raise TypeError(
+        "This leaf only looks like a random key, and gives no random numbers. Make a"
+        " key with jax.random.key."
+    )
 
 
 def refusing_key_type(name: str, advice: str, num_words: int = 1) -> object:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxopt_pd._rows import guard
 
 ADVICE = (
-    "put stock optax transformations inside jaxopt_pd.sparse(...), and use"
+    "put optax transformations inside jaxopt_pd.sparse(...), and use"
     " jaxopt_pd.global_norm for a norm, jaxopt_pd.grad(microbatches=) to accumulate,"
     " jaxopt_pd.partition for a function of labels, jaxopt_pd.pmean over devices,"
     " optax.apply_updates to apply them, or .to_dense()"

@@ -60,10 +60,16 @@ def lookup(
         )
     table, ids = jnp.asarray(table), _checks.ids(ids)
     if table.ndim == 0:
-        raise ValueError("table must have an axis of rows, got a scalar.")
+        raise ValueError(
+            "table must have an axis of rows, got a scalar. Call lookup(table, ids),"
+            " with the table first."
+        )
     num_rows = _checks.num_rows(table.shape[0], "the number of rows of table")
     if combiner and ids.ndim == 0:
-        raise ValueError("combiner pools the last axis of ids, got a single id.")
+        raise ValueError(
+            "combiner pools the last axis of ids, got a single id. Pass a list of"
+            " ids, or leave combiner out."
+        )
     if weights is not None:
         if combiner == "max":
             raise ValueError(
@@ -72,7 +78,9 @@ def lookup(
         weights = _arrays.widen(jnp.asarray(weights))
         if weights.shape != ids.shape:
             raise ValueError(
-                f"weights must have the shape of ids, {ids.shape}, got {weights.shape}."
+                f"weights must have the shape of ids, {ids.shape}, got"
+                f" {weights.shape}. Give one weight for each id, as with"
+                " jnp.broadcast_to."
             )
         weights = jnp.where(_arrays.in_range(ids, num_rows), weights, 0)
     if combiner:

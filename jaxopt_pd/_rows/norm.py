@@ -42,6 +42,7 @@ def _sum_of_squares(path: KeyPath, leaf: jax.Array | SparseRows) -> jax.Array:
     if is_guarded(leaf):
         raise TypeError(
             f"tree{keystr(path)} must be an array or a SparseRows, got {type(leaf)}."
+            " Pass the gradients of jaxopt_pd.grad, or the updates."
         )
     return _squared_norm(_arrays.widen(leaf))
 

@@ -134,8 +134,9 @@ class SparseRows(guard.Refusing):
         ids, values = _checks.ids(ids), _arrays.widen(jnp.asarray(values))
         if values.shape[: ids.ndim] != ids.shape:
             raise ValueError(
-                f"values must have one row per id, so a shape that starts with"
-                f" {ids.shape}, got {values.shape}."
+                "values must have one row per id, so a shape that starts with"
+                f" {ids.shape}, got {values.shape}. Call SparseRows(ids, values,"
+                " num_rows), with values[i] for ids[i]."
             )
         values = values.reshape(ids.size, *values.shape[ids.ndim :])
         vars(self).update(vars(from_parts([Add(ids.reshape(-1), values)], num_rows)))
@@ -209,7 +210,7 @@ class SparseRows(guard.Refusing):
         if shape != self.shape:
             raise ValueError(
                 f"SparseRows of shape {self.shape} add only to the same shape, got"
-                f" {shape}. Stock transformations go inside jaxopt_pd.sparse(...)."
+                f" {shape}. Put optax transformations inside jaxopt_pd.sparse(...)."
             )
         if isinstance(other, SparseRows):
             return _joined(self, other)
@@ -435,8 +436,8 @@ def _scaled(
 ) -> SparseRows:
     if isinstance(factor, SparseRows) or jnp.ndim(factor):
         raise TypeError(
-            f"SparseRows scale by a scalar only, got shape {np.shape(factor)}. Stock"
-            " transformations go inside jaxopt_pd.sparse(...)."
+            f"SparseRows scale by a scalar only, got shape {np.shape(factor)}. Put"
+            " optax transformations inside jaxopt_pd.sparse(...)."
         )
 
     def scale(x: jax.Array) -> jax.Array:

@@ -64,7 +64,10 @@ def row_rule(
     """
     for name, function in (("step", step), ("init", init)):
         if not callable(function):
-            raise TypeError(f"{name} must be a function, got {function!r}.")
+            raise TypeError(
+                f"{name} must be a function, got {function!r}. Call"
+                " row_rule(learning_rate, step, init)."
+            )
     options = {"weight_decay": weight_decay, "bounds": bounds}
 
     @functools.cache
@@ -156,6 +159,7 @@ def _check_result(result: object, wanted: tuple[jax.Array, object]) -> None:
         is_float = jnp.issubdtype(jnp.result_type(new), jnp.inexact)
         if is_float and not jnp.issubdtype(old.dtype, jnp.inexact):
             raise TypeError(
-                f"step gives floats for a state that init made {old.dtype}, which would"
-                " round them. Start it as a float."
+                f"step gives floats for a state that init made {old.dtype}, which"
+                " would round them. Have init return a float for it, such as"
+                " jnp.zeros(())."
             )

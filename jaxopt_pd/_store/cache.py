@@ -12,6 +12,7 @@ from jaxopt_pd import _arrays, _checks
 from jaxopt_pd._ids import packing, sharded, vocabulary
 from jaxopt_pd._store import processes, resident
 from jaxopt_pd._store import records as recs
+from jaxopt_pd._store.database import View
 from jaxopt_pd._store.records import CHANGED, EXPORTED, HELD, NO_ID, Layout
 from jaxopt_pd._store.resident import Resident
 from jaxopt_pd._store.writer import Writer
@@ -205,6 +206,14 @@ class Cache:
             vocab = self.share.change(resident.recount, own.vocabulary)
             own = own._replace(vocabulary=vocab)
         return self._with(state, own)
+
+    def load(self, state: TrainState, ids: np.ndarray, view: View) -> TrainState:
+        """Gives the local rows of an empty vocabulary these stored ids."""
+        rows = ids.argsort()[: np.count_nonzero(ids != NO_ID)]
+        rising = np.append(ids[rows], NO_ID)
+        state = self.write(state, rows, lambda at: view.get(self.layout, rising[at]))
+        self.take_unsaved(state)
+        return state
 
     def expect(self, state: TrainState, ids: np.ndarray) -> None:
         """From now on, only these ids may be counted toward `min_count`."""

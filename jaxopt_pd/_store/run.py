@@ -84,15 +84,7 @@ class Run:
             cache.start(state)
             if header and snapshot.is_like_the_cache(header, cache):
                 ids = np.frombuffer(view.array(f"ids.{name}"), "<u8")
-                rows = ids.argsort()[: np.count_nonzero(ids != NO_ID)]
-                state = cache.write(
-                    state,
-                    rows,
-                    lambda at, x=cache, y=np.append(ids[rows], NO_ID): view.get(
-                        x.layout, y[at]
-                    ),
-                )
-                cache.take_unsaved(state)
+                state = cache.load(state, ids, view)
             cache.expect(state, cache.ids[:0])
         return self._stamped(state, self._renew())
 

@@ -64,7 +64,8 @@ class Table(NamedTuple):
             if (shapes := list(map(jnp.shape, made))) != [shape]:
                 raise ValueError(
                     f"The init of keyed{keystr(self.path)} must give an array of the"
-                    f" shape that it is asked for, {shape}, got {shapes}."
+                    f" shape that it is asked for, {shape}, got {shapes}. Use an"
+                    " initializer such as jax.nn.initializers.normal(0.01)."
                 )
             return jnp.asarray(made[0], like.dtype)[0]
 
@@ -96,7 +97,8 @@ def tables_by_name(keyed: object, params: optax.Params) -> dict[str, tuple[Table
     for path, value in given.given:
         if value is not None and not isinstance(value, Keyed):
             raise TypeError(
-                f"keyed{keystr(path)} must be Keyed(name, init), got {value!r}."
+                f"keyed{keystr(path)} must be Keyed(name, init), got {value!r}. Write,"
+                " say, Keyed('item', jax.nn.initializers.zeros)."
             )
     named, tree = jax.tree.flatten_with_path(params, resetting.is_wrapped)
     given.check_names("keyed", tree.unflatten([0] * len(named)))
@@ -110,7 +112,8 @@ def tables_by_name(keyed: object, params: optax.Params) -> dict[str, tuple[Table
         if len({x[:1] for x in shapes.values()}) > 1 or () in shapes.values():
             raise ValueError(
                 f"The leaves that are keyed by {name!r} must have the same number of"
-                f" rows, got the shapes {shapes}."
+                f" rows, got the shapes {shapes}. Make them equally long, or give each"
+                " a name of its own."
             )
     return dict(sorted(found.items()))
 
@@ -120,7 +123,7 @@ def check_names(argument: str, given: object, names: Collection[str]) -> None:
         got = list(given) if isinstance(given, Mapping) else type(given).__name__
         raise ValueError(
             f"{argument} must be a dict by the names of vocabularies, which are"
-            f" {list(names)}, got {got}."
+            f" {list(names)}, got {got}. Use the names that you gave to Keyed."
         )
 
 

@@ -120,7 +120,10 @@ class TrainState:
             optimizer, and cannot be told from a public one.
         """
         if not isinstance(tx, optax.GradientTransformation):
-            raise TypeError(f"tx must be an optax.GradientTransformation, got {tx!r}.")
+            raise TypeError(
+                f"tx must be an optax.GradientTransformation, got {tx!r}. Call the"
+                " function that makes it, as in jaxopt_pd.adam(1e-3)."
+            )
         params = jax.tree.map(creation.as_array, params)
         tables = keying.tables_by_name(keyed, params)
         counts = keying.by_name("min_count", min_count, tables)
@@ -271,11 +274,15 @@ class TrainState:
             keep: Then forgets the longest idle until so many are left. Likewise.
         """
         if max_idle is None and keep is None:
-            raise ValueError("evict needs max_idle or keep, got None for both.")
+            raise ValueError(
+                "evict needs max_idle or keep, got None for both. Write, say,"
+                " evict(max_idle=10_000)."
+            )
         if self._is_private():
             raise ValueError(
-                "evict is refused with a private optimizer: find keeps no id from going"
-                " idle, and none could return. Choose fewer ids with select_ids."
+                "evict is refused with a private optimizer, because find does not"
+                " mark ids as seen, and an evicted id could not return. Choose fewer"
+                " ids with select_ids."
             )
         self._refuse_stack()
         idles = _limits("max_idle", max_idle, self.vocabularies)
@@ -469,8 +476,9 @@ class TrainState:
         for table in tables:
             if resetting.is_wrapped(keying.leaves_of(self.params)[table.position]):
                 raise ValueError(
-                    f"{method} needs plain arrays, got {table.column}, which is still"
-                    " owed noise. Make a TrainState of the model from privacy.release."
+                    f"{method} needs plain arrays, got {table.column}, whose noise is"
+                    " still deferred. Make a TrainState of the model from"
+                    " privacy.release."
                 )
 
 

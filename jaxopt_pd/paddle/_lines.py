@@ -36,7 +36,8 @@ def rule_state(state: optax.OptState, part: str) -> Any:
     if len(tables) != 1:
         raise ValueError(
             "tx must be a ctr_optimizer, or a chain that holds one, got an optimizer"
-            f" whose state is a {type(state).__name__}."
+            f" whose state is a {type(state).__name__}. Pass ctr_optimizer(key), with"
+            " the optimizers of Paddle's table."
         )
     found = list(filter(is_rule, layout.named_tuples(getattr(tables[0], part))))
     if len(found) != 1 or type(found[0]) not in _FIELDS:

@@ -113,7 +113,8 @@ def load_table(
             total = _count_ids(parts)
             raise ValueError(
                 f"num_rows must be at least {total + 1}, for the table's {total} ids"
-                f" and a last row that belongs to none, got {num_rows}."
+                f" and a last row that belongs to none, got {num_rows}. Raise it, or"
+                " leave it out."
             )
         parsed = _parts.parse(block, scalar.stop + extra, vector.stop + extra, expected)
         if extra:

@@ -116,7 +116,10 @@ class Shards:
 def _listed(shards: Iterable[int]) -> list[int]:
     listed = list(shards) if isinstance(shards, Iterable) else []
     if not listed:
-        raise ValueError(f"shards must list one shard or more, got {shards!r}.")
+        raise ValueError(
+            f"shards must list one shard or more, got {shards!r}. Leave it out to load"
+            " all."
+        )
     return [_checks.integer("shards", shard, 0) for shard in listed]
 
 

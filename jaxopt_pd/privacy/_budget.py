@@ -17,10 +17,10 @@ from jaxopt_pd.privacy._counter import Counter
 _HALTED = -1.0
 _WRONG_BATCH = (
     "Take batches from plan.batches(state), with the latest state, and use each once"
-    " and in order. Clip each line of a batch once: sampled negatives and several tasks"
-    " go inside the loss of one example, a user's examples stay in one line, for"
-    " per_user_grad, and a batch that is split over devices needs axis_name=. Take the"
-    " gradients at the latest params, and do no arithmetic on them or their sum."
+    " and in order. Clip each example once: put sampled negatives and several tasks"
+    " inside its loss, keep a user's examples together for per_user_grad, and pass"
+    " axis_name= if the batch is split over devices. Take the gradients at the latest"
+    " params, and do no arithmetic on them or their sum."
 )
 
 
@@ -68,9 +68,10 @@ class Budget(Counter):
         if tag is None:
             raise ValueError(
                 "grads must come unchanged from per_example_grad, per_user_grad or"
-                " privacy.clipped_sum, with the mask that plan.batches gave, got plain"
-                " arrays, no mask, or other booleans. A mask stays the plan's through"
-                " reshape, slices, mask & x and jax.tree.map, but not through asarray."
+                " privacy.clipped_sum, with the mask that plan.batches gave, got"
+                " plain arrays, no mask, or other booleans. Pass the mask as it is,"
+                " or after reshape, a slice, mask & x or jax.tree.map, and never"
+                " through asarray."
             )
 
     def _check_name(self, state: Any) -> None:
@@ -127,7 +128,7 @@ class Budget(Counter):
             raise ValueError(
                 "state must be, or contain once, that of this plan's privatize, dpsgd"
                 f" or lazy_dpsgd, got a {type(state).__name__} with {len(found)} of"
-                " them."
+                " them. Pass the state that the plan's optimizer returned."
             )
         self._check_name(found[0])
         key, count, least = map(_of_one_replica, jax.tree.leaves(found[0]), (1, 0, 0))
@@ -147,8 +148,8 @@ class Budget(Counter):
             key, count, _ = self.progress(given)
             if start not in (0, count):
                 raise ValueError(
-                    f"start must be left out beside a state, which is at step {count},"
-                    f" got {start}."
+                    "start must be left out when you pass a state, which is at step"
+                    f" {count}, got {start}. Call plan.batches(state)."
                 )
             start = count
         start = _checks.integer("start", start, 0, self.steps)
@@ -161,6 +162,7 @@ def _of_one_replica(x: jax.Array | np.ndarray, rank: int) -> np.ndarray:
     replicas = array.reshape(-1, *array.shape[array.ndim - rank :])
     if (replicas != replicas[:1]).any():
         raise ValueError(
-            f"state must be that of one run, got {len(replicas)} that differ. Pass one."
+            f"state must be that of one run, got {len(replicas)} that differ. Pass one"
+            " replica, as in jax.tree.map(lambda x: x[0], state)."
         )
     return replicas[0]

@@ -42,7 +42,8 @@ class ClippedSum(
             return self
         if not isinstance(other, ClippedSum) or other.tree != self.tree:
             raise TypeError(
-                f"A clipped sum adds only to one like it, got {type(other)}."
+                f"A clipped sum adds only to one like it, got {type(other)}. Add only"
+                " results of clipped_sum for the same params."
             )
         other.check_clip(self.l2_norm_clip)
         tags = [x.tag for x in (self, other) if x.tag is not None]

@@ -53,7 +53,10 @@ def clipped_sum(
         [-3.0, -5.0]
     """
     if _checks.is_traced(l2_norm_clip):
-        raise TypeError("l2_norm_clip must be a Python number here, got a tracer.")
+        raise TypeError(
+            "l2_norm_clip must be a Python number here, got a value that is traced."
+            " Close over it, and do not pass it as an argument of jit."
+        )
     _checks.number("l2_norm_clip", l2_norm_clip, above=0)
     total = clip_and_sum(grads, l2_norm_clip, mask)
     return dataclasses.replace(total, l2_norm_clip=float(l2_norm_clip))

@@ -39,7 +39,8 @@ class Counter:
         if hasattr(state, "plan"):
             raise ValueError(
                 "state is that of a plan's optimizer, got an optimizer that would not"
-                " stop with it. Go on with the plan's."
+                " stop at the plan's last step. Go on with plan.dpsgd,"
+                " plan.lazy_dpsgd or plan.privatize."
             )
 
     def advance(

@@ -95,8 +95,8 @@ def checked(table: DeferredTable, *, may_be_a_stack: bool = False) -> DeferredTa
     rows, debts = (jnp.shape(x)[axis] for x in (table.unpaid, table.paid))
     if rows != debts:
         raise ValueError(
-            f"A deferred table has {rows} rows, but debts of noise for {debts}. To"
-            " resize a table, release it and defer it again."
+            f"A deferred table has {rows} rows, but keeps count of the noise of"
+            f" {debts}. To resize a table, release it and defer it again."
         )
     return table
 
@@ -261,7 +261,10 @@ def defer(
     """
     named, tree = jax.tree.flatten_with_path(params, is_leaf=is_deferred)
     if any(is_deferred(leaf) for _, leaf in named):
-        raise ValueError("params are already deferred. Go on training with them.")
+        raise ValueError(
+            "params are already deferred. Call"
+            " privacy.defer only once, or on the model from privacy.release."
+        )
     flags = _trees.choice("tables", tables, params, may_be_partial=True)
     key_data = _keys.for_a_run(key)
 
@@ -274,6 +277,7 @@ def defer(
                 f"tables chooses params{keystr(path)}, {leaf.dtype} of shape"
                 f" {leaf.shape}, but a deferred table needs rows of at least float32:"
                 " rounding would lose small noise, and show which rows were read."
+                " Cast it to float32, or leave it out of tables."
             )
         table_key = _random.derive(key_data, _random.Stream.TABLES, index)
         return _settled(leaf, _random.to_store(table_key), jnp.zeros((), jnp.int32))
@@ -340,7 +344,7 @@ def _check_release(path: jax.tree_util.KeyPath, table: DeferredTable) -> None:
             " keep the old params from being used again. Call it outside, also on the"
             " stacked params of pmap, and pass the model in."
         )
-    fix = "Train on until it is owed more, or publish an earlier release."
+    fix = "Train for more steps, or publish an earlier release."
     owed = table.variance[..., 0].min() ** 0.5
     check_noise_is_kept(path, table, owed, "it is owed", fix)
 

@@ -88,7 +88,10 @@ def _is_long(key: object) -> bool:
 def _bad_key(key: object, wanted: str) -> TypeError:
     """Its message does not show the key."""
     found = getattr(key, "dtype", type(key).__name__), getattr(key, "shape", ())
-    return TypeError(f"key must be {wanted}, got {found[0]} of shape {found[1]}.")
+    return TypeError(
+        f"key must be {wanted}, got {found[0]} of shape {found[1]}. A plan needs none,"
+        " so leave it out there."
+    )
 
 
 def data_of(key: chex.PRNGKey) -> jax.Array:

@@ -162,8 +162,9 @@ def _step_table(step: Step, index: int, lr: ArrayLike) -> DeferredTable:
     mechanism, total, table = step.mechanism, step.total, step.params[index]
     if total.draws[index] is None:
         raise ValueError(
-            "grads of a deferred table must come from per_example_grad on the deferred"
-            " params, which pays the noise of the rows that it reads."
+            "grads of a deferred table must come from per_example_grad, which adds"
+            " the noise of the rows that it reads, got other gradients. Call it on"
+            " the params from privacy.defer."
         )
     if _deferred.split_axes(table) & mechanism.batch_axes:
         raise ValueError(

@@ -132,7 +132,8 @@ def checked(mask: Any, shape: tuple[int, ...]) -> Any:
         unit = "example" if len(shape) == 1 else "user and example"
         raise ValueError(
             f"mask must be None or one boolean per {unit}, shape {shape}, got"
-            f" {array.dtype} of shape {array.shape}."
+            f" {array.dtype} of shape {array.shape}. Pass the mask that came with this"
+            " batch."
         )
     return of(array, jnp.asarray(mask.shares)) if _has_shares(mask) else array
 

@@ -153,7 +153,7 @@ def _choose_form(
         whole = advice.obstacle(program, index, allow_frozen=False)
         raise ValueError(
             f"params{name} is deferred, but fun also reads all of it ({whole}), and"
-            " would see rows before their noise is paid. Leave it out of the tables"
+            " would see rows before they have their noise. Leave it out of the tables"
             " given to privacy.defer."
         )
     uses = [use for use in program.uses[index] if use.operation != "stop_gradient"]

@@ -55,7 +55,10 @@ def per_user_grad(
             *jax.tree.map(own, batch)
         )
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError(f"With has_aux, fun must return a pair, got {result}.")
+            raise TypeError(
+                f"With has_aux, fun must return a pair, got {result}. Return (loss,"
+                " aux), or leave has_aux out."
+            )
         losses, aux = result if has_aux else (result, None)
         if getattr(losses, "shape", None) != is_real.shape:
             raise TypeError(

@@ -68,8 +68,8 @@ class Users(NamedTuple):
         held, _ = words.to_words(users, words.MISSING, None, False)
         if held.ndim != 1 or len(held) >= 2**31:
             raise ValueError(
-                "users must name the user of each of fewer than 2**31 examples, got"
-                f" shape {held.shape}. Pass one column."
+                "users must name the user of each example, for fewer than 2**31"
+                f" examples, got shape {held.shape}. Pass one column."
             )
         if len(missing := np.flatnonzero((held == words.MISSING) | (~held == 0))):
             raise ValueError(

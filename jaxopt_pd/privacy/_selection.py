@@ -49,9 +49,9 @@ def _lines(packed: ArrayLike, units: int) -> np.ndarray:
     lines = np.asarray(packing.checked(packed))
     if lines.ndim < 2 or len(lines) != units or not lines.size:
         raise ValueError(
-            f"packed must have a line of ids for each of the plan's {units} units, got"
-            f" shape {lines.shape}. In a run by user, put all of a user's ids in one"
-            " line."
+            f"packed must have a row of ids for each of the plan's {units} examples or"
+            f" users, got shape {lines.shape}. In a run by user, put all of a user's"
+            " ids in one row."
         )
     return unpack_ids(lines.reshape(units, -1, 2))
 

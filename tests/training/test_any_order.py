@@ -177,7 +177,7 @@ class AnyOrder(stateful.RuleBasedStateMachine):
 
 
 class ThroughAStore(AnyOrder):
-    """Six of the ten ids fit, until it grows. A restore drops what was not committed."""
+    """Six of the ten ids fit, until it grows."""
 
     def __init__(self):
         super().__init__()

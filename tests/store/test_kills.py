@@ -1,54 +1,86 @@
-"""Writers that are killed. They run this file."""
+"""Writers that are killed, against AdaGrad in NumPy.
 
+They are forked from a process that has imported this file, so it makes no array.
+"""
+
+import contextlib
+import functools
 import itertools
+import multiprocessing
 import random
 import signal
-import subprocess
-import sys
 import time
 
+import jax
+import numpy as np
 import pytest
 
 import jaxopt_pd as jpd
-from tests.helpers import assert_identical
-from tests.store.runs import CACHE, train, whole
-from tests.test_docs import ROOT
-from tests.training import runs
+import tests.conftest  # noqa: F401  for its cache of compiled programs
+from tests.helpers import assert_close
 
-EVERY = 3  # steps, between commits
+IDS, EVERY = 40, 3  # steps, between commits
+TX, KEYED = jpd.rowwise_adagrad_v2(1.0), jpd.Keyed("id", jax.nn.initializers.zeros)
 
 
-def write_until_killed(folder):
+def create(num_rows):
+    return jpd.TrainState.create(np.zeros(num_rows, "f4"), TX, keyed=KEYED)
+
+
+def batch(number):
+    return np.random.default_rng(number).choice(IDS, 8, replace=False)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def step(state, packed):
+    rows, state = state.assign(packed)
+    return state.apply_gradients(jpd.SparseRows(rows["id"], np.ones(8, "f4"), 12))
+
+
+def write_until_killed(folder, reports):
     with jpd.RowStore(folder) as store:
-        state = store.restore(runs.create(num_rows=CACHE))
-        for number in itertools.count(int(state.step), EVERY):
-            store.commit(state := train(store, state, range(number, number + EVERY)))
-            print(state.step, flush=True)
+        state = store.restore(create(12))
+        for number in itertools.count(int(state.step)):
+            packed = {"id": jpd.pack_ids(batch(number))}
+            state = step(store.fetch(state, packed), packed)
+            if (number + 1) % EVERY == 0:
+                store.commit(state)
+                reports.send(number + 1)
 
 
 @pytest.mark.slow
 def test_a_writer_that_is_killed_at_random_moments_leaves_a_whole_commit(tmp_path):
-    resident, rng, cut_short = runs.create(), random.Random(0), 0
+    context, rng, cut_short = (
+        multiprocessing.get_context("forkserver"),
+        random.Random(0),
+        0,
+    )
+    context.set_forkserver_preload([__name__])
     with jpd.RowStore(tmp_path) as store:
-        store.commit(runs.create(num_rows=CACHE))
-    command = [sys.executable, "-m", "tests.store.test_kills", tmp_path]
+        store.commit(create(12))
     for _ in range(50):
-        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as writer:
-            reported = [writer.stdout.readline() for _ in range(2)]
-            time.sleep(rng.uniform(0, 0.05))
-            writer.kill()
-            last = int([*reported, *writer.stdout][-1])
-        assert writer.returncode == -signal.SIGKILL
+        reports, sender = context.Pipe(duplex=False)
+        writer = context.Process(target=write_until_killed, args=(tmp_path, sender))
+        writer.start()
+        sender.close()
+        last = reports.recv()
+        time.sleep(rng.uniform(0, 0.05))
+        writer.kill()
+        writer.join()
+        assert writer.exitcode == -signal.SIGKILL
+        with contextlib.suppress(EOFError):
+            while True:
+                last = reports.recv()
         cut_short += (tmp_path / "pending.lmdb").exists()
+        every = {"id": jpd.pack_ids(range(IDS))}
         with jpd.RowStore(tmp_path) as store:
-            state = store.restore(runs.create(num_rows=CACHE))
-            assert state.step in (last, last + EVERY)
-            resident = runs.train(resident, range(resident.step, state.step))
-            assert_identical(whole(store, state), runs.by_id(resident))
+            state = store.fetch(store.restore(create(64)), every)
+        assert state.step in (last, last + EVERY)
+        counts = np.bincount(np.ravel([*map(batch, range(state.step))]), minlength=IDS)
+        weights = [-(np.arange(1, n + 1) ** -0.5).sum() for n in counts]
+        read = (
+            jpd.lookup(x, state.find(every)["id"])
+            for x in (state.opt_state.g2sum, state.params)
+        )
+        assert_close(list(read), [counts, np.array(weights)])
     assert cut_short > 10
-
-
-if __name__ == "__main__":
-    import tests.conftest  # noqa: F401  for its cache of compiled programs
-
-    write_until_killed(sys.argv[1])

@@ -1,0 +1,1 @@
+"""A package, so that it hides any `tests` that a dependency installs."""

@@ -75,8 +75,7 @@ class Cache:
             counts = self._of(state).vocabulary.sketch
             flags = self.share.run(resident.exceeds, counts, self._ceiling)
             got_no_row |= self.share.local(flags).any()
-        rows = np.flatnonzero(ids != self.ids)
-        new = rows[ids[rows] != NO_ID]
+        new = self._forget_others_than(ids, writer)
         new = new[ids[new].argsort()]
         records = writer.get(self.layout, ids[new])
         if len(stored := records["id"][recs.has(records, HELD)]):
@@ -89,15 +88,21 @@ class Cache:
                 f"Ids of {self.name!r} were assigned without having been fetched, and"
                 f" got no row. {_UNFETCHED}"
             )
-        self.ids, self.checksums[rows] = ids, 0
+        self.ids[new] = ids[new]
         self.is_exported[new] = recs.has(records, EXPORTED)
 
     def forget_departed(self, state: TrainState, writer: Writer) -> None:
         """After `evict` or `shrink` has freed rows."""
-        rows = np.flatnonzero(self._ids_in(state) != self.ids)
-        flags = self.is_exported[rows] * EXPORTED
-        writer.put_later(self.layout.forgotten(self.ids[rows], flags))
+        self._forget_others_than(self._ids_in(state), writer)
+
+    def _forget_others_than(self, ids: np.ndarray, writer: Writer) -> np.ndarray:
+        """Gives the rows with new ids. Ids also leave if the user undoes a step."""
+        rows = np.flatnonzero(ids != self.ids)
+        gone = rows[self.ids[rows] != NO_ID]
+        flags = self.is_exported[gone] * EXPORTED
+        writer.put_later(self.layout.forgotten(self.ids[gone], flags))
         self.ids[rows], self.checksums[rows] = NO_ID, 0
+        return rows[ids[rows] != NO_ID]
 
     def follow_growth(self, state: TrainState) -> None:
         exported = np.sort(self.ids[self.is_exported])

@@ -227,10 +227,10 @@ class Database:
 
     def _committed_file(self) -> "lmdb.Environment":
         if not self._committed:
-            if not (lock := self.folder / f"{_COMMITTED}-lock").exists():
-                lock.write_bytes(
-                    bytes(2**13)
-                )  # On a full disk, LMDB's own would crash.
+            lock = self.folder / f"{_COMMITTED}-lock"
+            if not (lock.exists() and lock.stat().st_size):
+                # LMDB's own would have no blocks, and on a full disk it would crash.
+                lock.write_bytes(bytes(2**13))
             status = lock.stat()
             key = status.st_dev, status.st_ino
             self._committed = _OPEN[key] = _OPEN.get(key) or self._open(_COMMITTED)
@@ -269,7 +269,9 @@ class Database:
             yield
         except (lmdb.InvalidError, lmdb.CorruptedError) as error:
             raise self._not_a_store(error) from error
-        except lmdb.Error as error:
+        except (lmdb.Error, OSError) as error:
+            if isinstance(error, OSError) and error.errno != errno.ENOSPC:
+                raise
             raise OSError(
                 f"The store in {str(self.folder)!r} could not be written: {error}. Its"
                 f" disk has {shutil.disk_usage(self.folder).free:,} bytes free, and a"

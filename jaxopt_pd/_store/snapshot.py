@@ -47,7 +47,7 @@ def caches_of(state: TrainState) -> Caches:
 
 
 def layout_in(header: Header, name: str) -> Layout:
-    keyed.check_names("name", {name: None}, header["vocabularies"])
+    keyed.check_name(name, header["vocabularies"])
     entry = header["vocabularies"][name]
     return Layout(entry["number"], [Leaf(*x) for x in entry["leaves"]])
 
@@ -113,16 +113,24 @@ def is_like_the_cache(header: Header, cache: Cache) -> bool:
     return (entry["rows"], entry["owners"][1]) == size
 
 
+def zeros_like(state: TrainState) -> TrainState:
+    """It reads no array, so the state may be one that has been donated."""
+
+    def zeros(x: jax.Array) -> jax.Array:
+        return jnp.zeros(x.shape, x.dtype, device=x.sharding if x.committed else None)
+
+    return jax.tree.map(zeros, state._without_store())
+
+
 def restored(view: View, given: TrainState, caches: Caches) -> TrainState:
-    """With the sizes and the devices of `given`, and no resident id."""
+    """In the tables of `given`, which it uses up, and with no resident id."""
     header: Any = view.header()
     by_row = {x.name for cache in caches.values() for x in cache.layout.leaves}
     named = _named(given)
     for name, dtype, shape, _ in header["arrays"]:
         array = np.frombuffer(view.array(name), jnp.dtype(dtype)).reshape(shape)
         if name in by_row:
-            like = named[name]
-            named[name] = _with_last_row(moving.zeros_like(like, len(like)), array)
+            named[name] = _with_last_row(named[name], array)
         else:
             named[name] = placed_like(named[name], array)
     tree = jax.tree.structure((given.params, given.opt_state, given.step, given._key))

@@ -1,7 +1,7 @@
 """The public face: which state goes with which folder, and who may write it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import jax
@@ -19,6 +19,8 @@ from jaxopt_pd._store.run import Run, Traffic
 from jaxopt_pd._training import backing, keyed
 from jaxopt_pd._training.state import TrainState
 
+Pass = Mapping[str, ArrayLike | Sequence[ArrayLike]]
+
 
 class RowStore:
     """Keeps the rows of a `TrainState` on disk, so that its tables are only a cache.
@@ -29,7 +31,8 @@ class RowStore:
     Once a state has come from `fetch` or `restore`, its `evict`, `shrink` and
     `take_changes` cover the stored ids too. Each costs a pass over the store, and only
     the state that it returns goes with the store from then on. `find`, `vocabularies`
-    and the params show the resident ids alone.
+    and the params show the resident ids alone. Such a state has one more leaf, so
+    compile a step ahead of time only after the first of those calls.
 
     With several processes, each has a store in a folder of its own, and all make each
     call but `read`.
@@ -78,7 +81,7 @@ class RowStore:
         self._database.close()
         self._is_closed = True
 
-    def fetch(self, state: TrainState, packed: Mapping[str, ArrayLike]) -> TrainState:
+    def fetch(self, state: TrainState, packed: Pass) -> TrainState:
         """The state with the stored ids among `packed` resident, and room for the rest.
 
         The longest idle ids leave for the store, and a later call may send away those
@@ -89,7 +92,8 @@ class RowStore:
         Args:
             state: A new one, or the latest that goes with this store.
             packed: By the name of their vocabulary, all ids of the coming steps, from
-                `pack_ids`, in any shape. Several processes may each give their own.
+                `pack_ids`: an array of any shape, or a list of them. Several processes
+                may each give their own.
 
         Raises:
             ValueError: If the ids do not fit, or a step has assigned one that had not
@@ -99,7 +103,7 @@ class RowStore:
         state, self.last_fetch = run.fetch(state, _distinct(state, packed))
         return state
 
-    def prefetch(self, state: TrainState, packed: Mapping[str, ArrayLike]) -> None:
+    def prefetch(self, state: TrainState, packed: Pass) -> None:
         """Starts to read the rows for the next `fetch`, in a thread, while steps run.
 
         It takes the arguments of `fetch`, and changes no result.
@@ -119,7 +123,8 @@ class RowStore:
         """The run as of the last commit, however its process ended.
 
         The optimizer, the initializers, the devices and the lengths of the tables are
-        those of `state`. If the lengths and the number of devices are as they were, so
+        those of `state`, which may be used up. All numbers are the stored ones,
+        `min_count` too. If the lengths and the number of devices are as they were, so
         are the resident ids. Otherwise none is resident, and the counts toward
         `min_count` start again. Several processes need the mesh that they had.
 
@@ -129,6 +134,7 @@ class RowStore:
                 Optimizers whose states have the same names and shapes pass as one.
         """
         self._become_writer(state, "restore")
+        state = snapshot.zeros_like(state)
         caches, header = snapshot.caches_of(state), self._header()
         commits = header["commit"] if header else 0
         if not (newest := processes.largest(commits)):
@@ -244,15 +250,18 @@ class RowStore:
         self._run = None
 
 
-def _distinct(
-    state: TrainState, packed: Mapping[str, ArrayLike]
-) -> dict[str, np.ndarray]:
+def _batches(packed: object) -> Sequence[object]:
+    return packed if isinstance(packed, list | tuple) else [packed]
+
+
+def _distinct(state: TrainState, packed: Pass) -> dict[str, np.ndarray]:
     """By name, the ids that any process has given, in rising order."""
     keyed.check_names("packed", packed, state.vocabularies)
     each = {}
     for name in sorted(packed):
-        pairs = _arrays.on_host(packing.checked(packed[name]))
-        each[name] = recs.distinct(packing.unpack_ids(pairs))
+        batches = map(packing.checked, _batches(packed[name]))
+        ids = [packing.unpack_ids(_arrays.on_host(x)).ravel() for x in batches]
+        each[name] = recs.distinct(np.concatenate([*ids, [recs.NO_ID]]))
         if jax.process_count() > 1:
             each[name] = recs.distinct(processes.gathered(each[name]))
     return each

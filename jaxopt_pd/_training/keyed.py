@@ -118,6 +118,14 @@ def tables_by_name(keyed: object, params: optax.Params) -> dict[str, tuple[Table
     return dict(sorted(found.items()))
 
 
+def check_name(name: str, names: Collection[str]) -> None:
+    if not isinstance(name, str) or name not in names:
+        raise ValueError(
+            f"name must be that of a vocabulary, got {name!r}. Use one of"
+            f" {list(names)}."
+        )
+
+
 def check_names(argument: str, given: object, names: Collection[str]) -> None:
     if not isinstance(given, Mapping) or not set(given) <= set(names):
         got = list(given) if isinstance(given, Mapping) else type(given).__name__

@@ -244,8 +244,8 @@ class TrainState:
                     raise ValueError(
                         f"With a RowStore the update of {table.column} must be sparse,"
                         " got a dense one, which would miss the stored rows. Use"
-                        " jaxopt_pd.grad, read the table only by its rows, and wrap an"
-                        " optimizer of optax in jaxopt_pd.sparse."
+                        " jaxopt_pd.grad, and name the table in its tables=, even if"
+                        " this step does not read it."
                     )
                 written = written.after_update(update, sharded.route_of(vocab))
             size, calls = sharded.parts_of(vocab).size, sharded.parts_of(vocab).calls
@@ -327,7 +327,7 @@ class TrainState:
         again, and `num_rows` is rounded up to a multiple of their devices. So call it
         there only when no batch has been assigned ahead of its step.
         """
-        keying.check_names("name", {name: None}, self.vocabularies)
+        keying.check_name(name, self.vocabularies)
         vocab, tables = self.vocabularies[name], dict(self._keyed)[name]
         self._refuse_deferred(tables, "grow")
         vocabulary.check_growth(len(sharded.parts_of(vocab).ids), num_rows)

@@ -139,6 +139,7 @@ def test_two_vocabularies_a_tower_and_the_unknown_rows_are_restored(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_split_tables_go_through_a_store_and_onto_other_devices(tmp_path):
     def step(state, packed, y):
         return train_on_mesh(state, [int(state.step)])

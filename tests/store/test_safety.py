@@ -237,3 +237,21 @@ def test_optimizers_that_need_all_rows(store):
     state = store.fetch(create(), ONE)
     with pytest.raises(ValueError, match="must be sparse"):
         state.apply_gradients(state.params)
+
+
+def test_steps_may_be_undone_after_they_were_committed(store):
+    batches = [runs.batch(number) for number in range(3)]
+    state = store.fetch(
+        create(), {"item": [batches[0][0][:3], *(x for x, _ in batches)]}
+    )
+    kept = runs.step(state, *batches[0])
+    store.commit(runs.step(copy(kept), *batches[2]))
+    store.commit(kept)
+    assert_at_step(store, 1)
+    store.commit(runs.step(kept, *batches[1]))
+    assert_at_step(store, 2)
+
+
+def test_restore_takes_a_state_that_is_used_up(store, state):
+    runs.step(state, *runs.batch(5))
+    assert_goes_on(store, train(store, store.restore(state), range(4, 6)))

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -n auto --dist worksteal
 INSTALL ?= $(@D)/bin/pip install -q
 GPU_VENV ?= .venv-gpu
 CHIPS ?= h100 v5e
@@ -8,13 +9,27 @@ COMMA = ,
 IS_TINY = $(filter 1,$(TINY))
 CUDA = $(if $(shell command -v nvidia-smi),'jax[cuda13]')
 
-.PHONY: demo test lint docs notebooks wheel bench bench-tiny porting chips gpu colab
+.PHONY: demo test test-slow test-plain test-newest lint docs notebooks wheel bench bench-tiny porting chips gpu colab
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m jaxopt_pd.demo $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# Several devices or processes, repeated kills, and whole training runs.
+test-slow: $(VENV)/installed-test
+	$(PYTEST) -m slow $(ARGS)
+
+# Without the CPU kernels: Paddle's numbers, and that a step costs the batch.
+test-plain: $(VENV)/installed-test
+	JAXOPT_PD_KERNELS=0 $(PYTEST) tests/rules/test_reference.py tests/ctr/test_reference.py \
+		tests/conformance/test_laws.py::test_temporary_memory_does_not_grow_with_the_table
+
+# What depends on how JAX traces, with its coming form of jax.checkpoint. Give it a new PYTHON.
+test-newest: .venv-chips/installed-for-h100
+	JAX_REMAT3=1 .venv-chips/bin/python -m pytest -q -m 'not slow' tests/test_borrowed.py \
+		tests/autodiff/test_manual.py tests/conformance/test_wrappers.py tests/kernels/test_choice.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -45,10 +60,11 @@ porting: .venv-bench/installed .venv-paddle/installed
 	.venv-bench/bin/python -m benchmarks.porting
 	.venv-bench/bin/python -m benchmarks.porting_tables .venv-paddle/bin/python
 
-# Compiles each kind of step for chips that this machine need not have.
+# Compiles each kind of step for chips that this machine need not have. FEW=1 takes some.
 chips: $(CHIPS:%=.venv-chips/installed-for-%)
 	JAXOPT_PD_CHIPS="$(CHIPS)" JAXOPT_PD_OPTIMIZED=1 scripts/compile_only \
-		.venv-chips/bin/python -m pytest -q -n 2 tests/accelerators/compile_steps.py $(ARGS)
+		.venv-chips/bin/python -m pytest -q tests/accelerators/compile_steps.py \
+		$(if $(FEW),-k 'routed or sparse_adam or one_device and (bags or ctr or lazy)',-n 2) $(ARGS)
 
 # Checks the steps on a card, and times them. With TINY=1 a CPU will do.
 gpu: $(GPU_VENV)/installed-with-torch
@@ -72,8 +88,8 @@ $(GPU_VENV)/installed-with-torch: pyproject.toml
 
 .venv-chips/installed-for-h100: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) -e '.[privacy]' 'jax[cuda12-local]' nvidia-cuda-nvcc-cu12 \
-		hypothesis pytest pytest-xdist
+	$(INSTALL) -e '.[cpu,privacy]' 'jax[cuda12-local]' nvidia-cuda-nvcc-cu12 \
+		equinox hypothesis pytest pytest-xdist
 	touch $@
 
 # With jax held, pip fails at once where it cannot get the libtpu that goes with it.
@@ -93,7 +109,7 @@ $(VENV)/installed-%: pyproject.toml
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e '.[cpu,streaming]' -r benchmarks/requirements.txt $(CUDA)
+	$(@D)/bin/pip install -q -e '.[cpu,store,streaming]' -r benchmarks/requirements.txt $(CUDA)
 	$(@D)/bin/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@
 

@@ -6,19 +6,34 @@ import pathlib
 import hypothesis
 import jax
 import pytest
+from jax._src import compiler
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAXOPT_PD_DEVICES", 4)))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# Most of the suite's time is XLA's, so what it compiles is cached, and is by default
-# left unoptimized. CI runs the tests of numbers and of memory as users compile.
+# Most of the suite's time is XLA's, so what it compiles is cached, and is left
+# unoptimized unless a test has the mark `optimized`.
 CACHE = pathlib.Path(__file__).parent.parent / ".cache/jax"
-jax.config.update("jax_compilation_cache_dir", str(CACHE))
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+for name, value in {
+    "jax_compilation_cache_dir": str(CACHE),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)  # for the processes that tests start
 IS_QUICK = not os.environ.get("JAXOPT_PD_OPTIMIZED")
-if IS_QUICK and jax.__version_info__ < (0, 11):  # Later versions lack these emitters.
-    flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+jax.config.update("jax_disable_most_optimizations", IS_QUICK)
+as_users_compile = compiler.get_compile_options
+
+
+def compile_options(*arguments, **settings):
+    options = as_users_compile(*arguments, **settings)
+    is_quick = jax.config.read("jax_disable_most_optimizations")
+    if is_quick and jax.__version_info__ < (0, 11):  # Later ones lack these emitters.
+        options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]
+    return options
+
+
+compiler.get_compile_options = compile_options
 # By default, a tenth of the time goes into collecting garbage and recording stacks.
 gc.set_threshold(200_000, 20, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -35,5 +50,5 @@ def _machine_code(request):
     # Each executable maps memory, and a process may have only some 65,000 maps.
     if next(NUMBERS) % 300 == 0:
         jax.clear_caches()
-    runs_long = request.node.get_closest_marker("runs_long")
-    jax.config.update("jax_disable_most_optimizations", IS_QUICK and not runs_long)
+    optimized = request.node.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", IS_QUICK and not optimized)

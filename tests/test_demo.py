@@ -23,7 +23,8 @@ def test_auc_is_the_mann_whitney_statistic():
     assert demo.auc(labels, scores) == pytest.approx(expected)
 
 
-@pytest.mark.runs_long
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize(("arguments", "least"), [([], 0.79), (["--epsilon=1"], 0.775)])
 def test_it_reaches_its_auc(arguments, least, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["demo", *arguments])

@@ -35,7 +35,7 @@ def test_docstring(test):
     assert not doctest.DocTestRunner().run(test).failed
 
 
-@pytest.mark.runs_long
+@pytest.mark.optimized
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     """The blocks of a page are one program, which imports all that it uses."""

@@ -8,6 +8,7 @@ import sys
 import threading
 
 import numpy as np
+import pytest
 
 from examples import many_hosts
 from tests.helpers import assert_close
@@ -23,7 +24,8 @@ def cluster(directory, processes, devices):
     command = [sys.executable, "-m", "examples.many_hosts", directory]
     command += [f"--processes={processes}", f"--cpu-devices={devices}"]
     command += [f"--coordinator={coordinator}", f"--steps={STEPS}"]
-    options = {"cwd": ROOT, "env": os.environ | {"JAX_PLATFORMS": "cpu"}, "text": True}
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    options = {"cwd": ROOT, "env": os.environ | settings, "text": True}
     with contextlib.ExitStack() as stack:
         hosts = []
         for i in range(processes):
@@ -49,6 +51,7 @@ def weights(state):
     return state.take_changes(full=True)[0]["id"].to_pydict()
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_in_two_processes_and_matches_one_device(tmp_path):
     with cluster(tmp_path, processes=1, devices=3) as (host,):
         assert "from step 0 on 3 devices" in host.stdout.readline()

@@ -7,6 +7,7 @@ from flax import nnx
 
 import jaxopt_pd as jpd
 from jaxopt_pd import nnx as sparse_nnx
+from tests.conformance.test_wrappers import LARGE, MANY, RULE, SMALL
 from tests.helpers import apply, assert_close, assert_identical, is_rows, temp_bytes
 
 BATCHES = np.random.default_rng(0).integers(0, 30, (3, 8))
@@ -68,6 +69,7 @@ def test_every_argument_changes_as_under_flaxs_own(wrap):
     assert_close(run(sparse_nnx, wrap), run(nnx, nnx.jit), 1e-4)
 
 
+@pytest.mark.optimized
 def test_no_table_is_copied():
     def make():
         model = Model(nnx.Rngs(0), 10**6)
@@ -158,3 +160,17 @@ def test_the_show_click_table_under_an_nnx_optimizer():
         assert_close(
             jpd.averaged(ours, optimizer.opt_state), jpd.averaged(params, state)
         )
+
+
+def test_a_step_on_bags_stays_small():
+    def make():
+        model = nnx.Embed(*LARGE.shape, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, RULE, wrt=nnx.Param)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, bags):
+        grads = sparse_nnx.grad(lambda model: jnp.sin(model(bags).sum(1)).sum())(model)
+        optimizer.update(model, grads)
+
+    compiled = step.lower(*nnx.eval_shape(make), MANY).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < SMALL

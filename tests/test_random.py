@@ -11,6 +11,8 @@ from jaxopt_pd import _random
 from jaxopt_pd.privacy import _noise
 from tests.helpers import assert_close, assert_identical, compile_for_a_cpu
 
+pytestmark = pytest.mark.optimized
+
 KEY = np.uint32([1, 2])
 
 
@@ -84,7 +86,6 @@ def test_chacha20_gives_the_blocks_of_its_rfc(library, key, counter, nonce, star
     assert np.array(words, "<u4").tobytes().hex().startswith(start)
 
 
-@pytest.mark.runs_long
 @pytest.mark.parametrize("shape", [(), (1001, 3), (2**20 + 5,), (33_000, 3, 11)])
 def test_secret_draws_are_normal_and_each_is_its_own(shape):
     keys = [_random.derive(SECRET, _random.Stream.NOISE, step) for step in (0, 1)]
@@ -113,7 +114,6 @@ def test_secret_draws_are_the_quantiles_of_the_cipher_by_row():
     assert_close(_noise.normal(key, np.zeros((1, 3, 11), "f4"), ids)[0], expected)
 
 
-@pytest.mark.runs_long
 @pytest.mark.parametrize("axis_type", list(jax.sharding.AxisType)[:2], ids=str)
 def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type):
     key = _random.derive(SECRET, _random.Stream.NOISE)
@@ -128,7 +128,6 @@ def test_each_device_draws_its_own_rows_of_a_large_secret_noise(axis_type):
         assert_close(noised(split), expected)
 
 
-@pytest.mark.runs_long
 @pytest.mark.parametrize("kernels", [True, False])
 def test_each_way_draws_the_ciphers_noise_for_leaves_of_any_size(kernels):
     key = np.asarray(_random.derive(SECRET, _random.Stream.NOISE))

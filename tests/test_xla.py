@@ -12,6 +12,8 @@ import jaxopt_pd as jpd
 from jaxopt_pd import _kernels, _xla
 from tests.helpers import apply, temp_bytes
 
+pytestmark = pytest.mark.optimized
+
 KEY, IDS = jax.random.key(0), np.zeros((200, 5), np.int32)
 TABLE = jax.ShapeDtypeStruct((10**6, 4), jnp.float32)
 
@@ -113,7 +115,6 @@ def test_a_cost_stays_low(cost, most, monkeypatch):
     assert cost() <= most
 
 
-@pytest.mark.runs_long
 @pytest.mark.parametrize("count", [0, 1, 4, 5])
 def test_a_loop_in_steps_takes_each(count):
     run = jax.jit(lambda x: _xla.in_steps(count, 4, lambda i, x: x + 1 + i, x))

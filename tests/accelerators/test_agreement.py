@@ -12,6 +12,8 @@ from jaxopt_pd._kernels import tables
 from tests.accelerators.steps import ENTRIES, STEPS, Step
 from tests.helpers import assert_close, assert_identical, compile_as_on_accelerators
 
+pytestmark = pytest.mark.slow
+
 MORE = {x: Step(ENTRIES[x], 4) for x in ("average_weights", "bounded_chain")}
 NAMES = list(STEPS | MORE)
 if jax.default_backend() == "cpu":  # There, these differ from others only by formula.

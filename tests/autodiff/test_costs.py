@@ -130,6 +130,7 @@ def test_long_rows_under_shard_map():
     assert_close(jax.jit(mapped)(table, np.stack([ids, ids // 3])).to_dense(), expected)
 
 
+@pytest.mark.optimized
 def test_memory_stays_near_that_of_jax_grad():
     def total(grad, table, ids):
         sizes = jax.jit(grad).lower(table, ids).compile().memory_analysis()
@@ -166,6 +167,7 @@ def test_a_branch_that_an_example_does_not_take_gives_it_no_nan():
     assert_close(in_jit(total, (ONES, ONES[0]), np.arange(5)), expected)
 
 
+@pytest.mark.optimized
 def test_a_cond_on_each_example_needs_no_memory_for_the_table():
     def loss(t, i):
         looped = lambda: lax.map(lambda j: t[j], i + jnp.arange(3)).sum()
@@ -324,6 +326,7 @@ def step_bytes(loss, tx, **options):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", FREEZERS)
 def test_a_frozen_table_is_not_copied(name):
     assert step_bytes(product, FREEZERS[name](RULE)) < 10**6
@@ -354,6 +357,7 @@ def with_a_stopped_metric(params, ids):
     return product(params, ids)[0], lax.stop_gradient(params["a"])[ids + 100].std()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("loss", "tables"),
     [

@@ -163,6 +163,7 @@ def test_the_gradient_is_exact_and_forms_no_table(name):
     assert large.lower().compile().memory_analysis().temp_size_in_bytes < 10**5
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", ["renorm", "projected", "scan", "remat before"])
 def test_the_step_needs_no_memory_for_the_table(name):
     tx, params = jpd.sparse_sgd(), sized(10**6)

@@ -216,6 +216,7 @@ def test_tables_may_name_only_the_tables():
         chosen({"params": {"item": False}})
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("name", "linear"),
     [

@@ -75,6 +75,7 @@ def test_dense_gradients_are_summed_in_float32():
     assert (result, result.dtype) == (1, jnp.bfloat16)
 
 
+@pytest.mark.optimized
 def test_memory_is_that_of_a_piece_at_any_size_of_table():
     tx = jpd.rowwise_adagrad()
 
@@ -95,6 +96,7 @@ def test_memory_is_that_of_a_piece_at_any_size_of_table():
     assert needs(10**7, 8) <= needs(10**5, 8) + 1024 < needs(10**5, 1) / 3
 
 
+@pytest.mark.optimized
 def test_the_memory_of_a_small_table_does_not_grow_with_the_pieces():
     grad = jpd.grad(lambda t, ids: jnp.sin(t[ids]).sum(), microbatches=64)
     table, ids = jnp.zeros((10, 256)), np.zeros(4096, np.int32)

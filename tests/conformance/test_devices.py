@@ -21,6 +21,8 @@ from tests.conformance.registry import (
 )
 from tests.helpers import apply, assert_close, assert_identical, is_rows
 
+pytestmark = pytest.mark.slow
+
 DEVICES = 4
 
 

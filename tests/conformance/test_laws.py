@@ -250,11 +250,13 @@ def test_a_restored_run_goes_on_bit_for_bit(entry, tmp_path):
         assert_identical(step(*restored, *batch(3)), step(*saved, *batch(3)))
 
 
+@pytest.mark.optimized
 @law("memory")
 def test_temporary_memory_does_not_grow_with_the_table(entry):
     check_memory(entry, entry.make())
 
 
+@pytest.mark.optimized
 @law_among("ftrl", "adamw", "sparse_adamw", "average_weights", "ctr_optimizer")
 def test_nor_does_memory_inside_apply_if_finite(entry):
     check_memory(entry, optax.apply_if_finite(entry.make(), 3))

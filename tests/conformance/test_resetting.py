@@ -54,6 +54,7 @@ def test_a_reset_row_is_as_it_was_at_the_start_and_trains_alike(entry, rows):
     assert_identical(step(*reset, *batch(7)), step(*expected, *batch(7)))
 
 
+@pytest.mark.optimized
 @law()
 def test_a_reset_needs_no_memory_for_the_table(entry):
     tx = entry.make()
@@ -89,6 +90,7 @@ def test_a_grown_table_trains_as_one_that_always_had_its_rows(entry):
             step(params, state, *batch(7))
 
 
+@pytest.mark.slow
 @law_of_split_tables()
 def test_tables_that_are_split_by_rows_stay_so(entry, axis_type):
     tx, carry, values = entry.make(), entry.baseline(), first_values(entry)
@@ -199,6 +201,7 @@ def test_the_last_row_of_a_vocabulary_trades_places_with_a_fresh_one(entry):
     assert_identical(grown, (*expected, jpd.Vocabulary.empty(ROWS)))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_growing_needs_the_memory_of_no_whole_table_on_a_device(axis_type):
     tx = jpd.elementwise_adagrad()
@@ -210,6 +213,7 @@ def test_growing_needs_the_memory_of_no_whole_table_on_a_device(axis_type):
         assert temp_bytes(grow, new, tx.init(old), donate=()) < old.nbytes * 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_vocabulary_stays_whole_when_a_split_table_shrinks_and_grows(axis_type):
     tx, vocab = jpd.ctr_optimizer(jax.random.key(0)), jpd.Vocabulary.empty(ROWS // 2)

@@ -209,21 +209,3 @@ def test_a_step_on_bags_stays_small(name):
         "filter_jit": eqx.filter_jit(plain),
     }.get(name, plain)
     assert temp_bytes(step, LARGE, jax.eval_shape(tx.init, [LARGE]), MANY) < SMALL
-
-
-def test_a_step_on_bags_stays_small_in_nnx():
-    from flax import nnx  # It fails to import with the newest jax.
-
-    from jaxopt_pd import nnx as sparse_nnx
-
-    def make():
-        model = nnx.Embed(*LARGE.shape, rngs=nnx.Rngs(0))
-        return model, nnx.Optimizer(model, RULE, wrt=nnx.Param)
-
-    @nnx.jit(donate_argnums=(0, 1))
-    def step(model, optimizer, bags):
-        grads = sparse_nnx.grad(lambda model: jnp.sin(model(bags).sum(1)).sum())(model)
-        optimizer.update(model, grads)
-
-    compiled = step.lower(*nnx.eval_shape(make), MANY).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < SMALL

@@ -6,6 +6,8 @@ import jaxopt_pd as jpd
 from tests.helpers import assert_close, jit_apply, load, recordings
 from tests.rules.paddle_rules import paddle_state, table_optimizer
 
+pytestmark = pytest.mark.optimized
+
 KEY = jax.random.key(0)
 
 

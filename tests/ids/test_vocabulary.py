@@ -162,6 +162,7 @@ def mesh_of(axis_type):
     return jax.make_mesh((4,), ("d",), (axis_type,), devices=CPUS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "min_count"),
     [("pmap", 1), ("shard_map", 2), ("unnamed", 1), ("auto", 1), ("explicit", 2)],
@@ -217,6 +218,7 @@ def on_two_axes(split, check_vma, **names):
     return jax.jit(mapped)(jpd.Vocabulary.empty(150, min_count=2), BATCH[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "check_vma", "names"),
     [
@@ -251,6 +253,7 @@ def test_devices_that_might_disagree_are_refused():
         jax.jit(mapped)(jax.tree.map(lambda x: np.stack([x] * 4), vocab), pieces)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("min_count", [1, 3])
 def test_the_memory_of_a_step_is_that_of_the_batch(min_count):
     vocab = jax.eval_shape(lambda: jpd.Vocabulary.empty(10**6, min_count=min_count))

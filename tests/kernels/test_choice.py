@@ -78,6 +78,7 @@ def test_an_exported_step_needs_no_kernel():
     assert_close(exported.call(TABLE, IDS), jitted(TABLE, IDS))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "function",
     [
@@ -127,6 +128,7 @@ def test_a_table_that_stays_in_the_cache_is_left_to_xla():
     assert not has_kernels(grad, TABLE[:100], IDS)
 
 
+@pytest.mark.optimized
 def test_a_table_that_is_computed_is_not_formed_for_a_kernel():
     grad = jpd.grad(lambda table, ids: jnp.sin(table[ids]).sum())
     table = jax.ShapeDtypeStruct((10**6, 16), jnp.bfloat16)
@@ -203,6 +205,7 @@ def test_another_interface_gives_a_warning_and_the_plain_path(tmp_path):
     assert re.search(r"UserWarning.*has 1 for API_MAJOR.*JAXOPT_PD_KERNELS=0", said)
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_only_what_is_damaged(tmp_path):
     def run():
         """When the code of each function was last written."""

@@ -108,7 +108,7 @@ def test_new_and_evicted_vectors_of_a_show_click_table():
         jpd.ctr_optimizer(KEY, embedding=jpd.average_weights(0.5)).init(table)
 
 
-@pytest.mark.runs_long
+@pytest.mark.optimized
 def test_a_slow_decay_stays_exact_over_a_long_run():
     tx, start = jpd.average_weights(0.99999), jnp.zeros(2)
 
@@ -120,6 +120,7 @@ def test_a_slow_decay_stays_exact_over_a_long_run():
     assert_close(jpd.averaged(*carry)[0], 1 - 0.99999**10**5, 1e-6)
 
 
+@pytest.mark.optimized
 def test_updates_pass_as_they_are_and_bad_input_is_named():
     tx, table = jpd.average_weights(0.9), jnp.ones(3)
     updates, state = jpd.SparseRows([2, -1, 2], [1.0, 2.0, 3.0], 3), tx.init(table)

@@ -45,7 +45,7 @@ SMALL_STEPS = {
 }
 
 
-@pytest.mark.runs_long
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", SMALL_STEPS)
 def test_small_steps_add_up(name):
     tx, form = SMALL_STEPS[name]
@@ -60,7 +60,7 @@ def test_small_steps_add_up(name):
         assert abs(deviations.mean() - 2**-8 * np.sqrt(500 * 0.0256 * 0.9744)) < 1e-3
 
 
-@pytest.mark.runs_long
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("dtype", "form"), [(jnp.bfloat16, every_row), (jnp.float16, as_it_is)]
 )

@@ -327,7 +327,7 @@ def test_adams_steps_come_from_its_powers(tmp_path):
     assert 0.995 ** found[4] < 1e-30
 
 
-@pytest.mark.runs_long
+@pytest.mark.optimized
 def test_it_streams(tmp_path, monkeypatch):
     monkeypatch.setattr(_lines, "NUMBERS_AT_ONCE", 5000)
     keys = np.arange(50_001, dtype=np.uint64) * (2**48 + 3)

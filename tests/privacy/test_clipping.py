@@ -180,6 +180,7 @@ def test_a_batch_in_pieces_is_one_step(optimizer):
         in_pieces.trace([other], *whole)
 
 
+@pytest.mark.optimized
 def test_no_table_or_matrix_is_formed_per_example():
     def loss(params, ids):
         return jnp.tanh(params[0][ids].ravel() @ params[1]).sum()
@@ -222,6 +223,7 @@ def test_bad_calls():
         clipped(jnp.ones((3, 3)), jnp.ones((3, 3)), 1.0)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("width", [64, 4096, 32_768])
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
 def test_wide_terms_that_cancel_stay_within_the_clip(width, side):
@@ -245,6 +247,7 @@ def test_wide_terms_that_cancel_stay_within_the_clip(width, side):
     assert np.linalg.norm(np.float64(total(a, -b))) > 0.998
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("shape", [(2**22,), (2**11, 2**11)])
 def test_a_long_constant_gradient_stays_within_the_clip(shape):
     grads = np.full((1, *shape), 0.7, np.float32)

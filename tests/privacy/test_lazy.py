@@ -76,7 +76,7 @@ def at_rates(rates, carry, batches):
     return scan(lazy(lambda step: rates[step]), flat, carry, batches)
 
 
-@pytest.mark.runs_long
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_rows_read_always_once_and_never_get_all_their_noise(name):
     rates = np.float32(jax.jit(SCHEDULES[name])(np.arange(STEPS)))
@@ -218,6 +218,7 @@ def test_stale_gradients_do_not_undo_noise():
     assert_normal(release(params)[0], 7)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("wrap", "power"), [(jax.jit, 1), (jax.checkpoint, 2)])
 def test_the_table_is_not_copied(wrap, power):
     grad = jpd.per_example_grad(wrap(lambda table, ids: (table[ids] ** power).sum()))
@@ -278,7 +279,7 @@ def in_large_batches(rate, params, batches):
     return scan(tx, flat, (params, tx.init(params)), batches)[0]
 
 
-@pytest.mark.runs_long
+@pytest.mark.optimized
 @pytest.mark.parametrize("rate", [0.001, 0.005, 0.1])
 def test_noise_below_the_rounding_reaches_read_and_unread_rows_alike(rate):
     steps, params = 20_000, defer(jnp.full((64, 128), 1.5), True, KEY)

@@ -118,6 +118,7 @@ def by_hand(clip):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "where"),
     [
@@ -159,6 +160,7 @@ def test_a_user_with_500_examples_moves_the_sum_by_the_clip():
     assert 0.0099 < float(moved(PARAMS, ids, y)) < 0.01001
 
 
+@pytest.mark.optimized
 def test_a_lazy_step_takes_the_memory_of_the_batch():
     tx = plan().lazy_dpsgd(0.1, 1.0, SECRET, dense=optax.adam(0.1))
     _, mask = next(plan().user_batches(SECRET, OWNER, max_examples=3))

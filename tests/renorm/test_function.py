@@ -48,6 +48,7 @@ def exact(x, p, max_norm, dy):
     return np.float64([factor * v for v in x]), np.float64(dx)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", recordings("renorm_*"))
 def test_reference(name):
     r, is_double = load(name), name.endswith("f64")

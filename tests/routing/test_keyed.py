@@ -19,6 +19,8 @@ from tests.training import runs
 from tests.training.runs import ADAMW, CTR, NORMAL, batch, by_id
 from tests.training.test_checkpoints import FROZEN_FOLDER, freeze
 
+pytestmark = pytest.mark.slow
+
 FROZEN = FROZEN_FOLDER / "sharded_train_state"
 
 

@@ -17,6 +17,8 @@ import jaxopt_pd as jpd
 from tests.conformance import registry
 from tests.helpers import apply, assert_close, dense, normal
 
+pytestmark = pytest.mark.slow
+
 ROWS, WIDTH, SHAPE = 4096, 4, (64, 6)
 RNG = np.random.default_rng(0)
 BATCHES = {

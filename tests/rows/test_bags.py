@@ -349,6 +349,7 @@ def test_a_deferred_bag_is_stored_as_it_was_read():
     )
 
 
+@pytest.mark.optimized
 def test_bags_that_cancel_stay_within_the_clip():
     tx, ids = jpd.privatize(1.0, 0.0, KEY, expected_batch_size=1), np.full((1, 16), 5)
 
@@ -384,6 +385,7 @@ FUSED = {
 FORMED = [(x, "adam") for x in ("lookup", "offsets", "masked")]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize(
     ("pool", "rule"), [*FORMED, ("weights", "ftrl"), ("mean", "row_rule")]
@@ -407,6 +409,7 @@ def test_nor_by_the_show_click_table():
     assert temp_bytes(step, table, jax.eval_shape(tx.init, table), MANY) < EVERY_ROW / 2
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_the_table_is_not_copied_in_a_while_loop(is_frozen):
     tx = optax.chain(
@@ -445,6 +448,7 @@ def test_the_gradient_of_a_bag_is_one_row(name):
     assert temp_bytes(step, TABLE, ids, donate=0) < ids.size * WIDTH * 4 / 2
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", [*RULES, "lazy"])
 def test_the_table_is_not_copied(name):
     tx, table = RULES.get(name), LARGE

@@ -28,6 +28,7 @@ def test_it_is_the_norm_of_the_dense_gradient_of_bags(num_rows, dtype):
     assert_close(norm, expected, 2e-5 if dtype == jnp.float32 else 1e-2)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("tx", [jpd.sparse_adam(), jpd.ftrl(0.1)], ids=["adds", "sets"])
 def test_norms_of_gradients_and_updates_take_the_memory_of_the_batch(tx):
     def step(table, state, ids):

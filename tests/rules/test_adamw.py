@@ -58,7 +58,7 @@ def test_dense_leaves_take_the_steps_of_optax(name, options):
     assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)
 
 
-@pytest.mark.runs_long
+@pytest.mark.optimized
 @pytest.mark.parametrize("weight_decay", [0.0, 0.1])
 @pytest.mark.parametrize("rate", [1e-3, optax.cosine_decay_schedule(1e-3, 20_000)])
 def test_a_row_ends_where_dense_adamw_takes_it(rate, weight_decay):
@@ -104,7 +104,7 @@ def test_old_momentum_is_not_divided_by_a_moment_that_has_aged():
     assert_close(ours[0], theirs[0], atol=0.06)
 
 
-@pytest.mark.runs_long
+@pytest.mark.optimized
 def test_decay_is_exact_after_ten_million_steps():
     rate, steps = optax.cosine_decay_schedule(1e-3, 2 * 10**7), 10**7
     tx = jpd.adamw(rate, weight_decay=0.01)

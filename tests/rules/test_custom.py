@@ -83,6 +83,7 @@ def test_init_may_need_the_width_of_the_table():
     assert new[:, 0].tolist() == [1, -2, 1, 1]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "compile_",
     [functools.partial(compile_for_a_cpu, kernels=False), compile_as_on_accelerators],

@@ -6,6 +6,8 @@ import jaxopt_pd as jpd
 from tests.helpers import assert_close, assert_identical, jit_apply, load, recordings
 from tests.rules.paddle_rules import paddle_state, rule_from
 
+pytestmark = pytest.mark.optimized
+
 
 def step(*arguments, **extra):
     return jax.device_get(jit_apply(*arguments, **extra))

@@ -14,6 +14,8 @@ from tests.helpers import (
     jit_first_step,
 )
 
+pytestmark = pytest.mark.optimized
+
 RNG = np.random.default_rng(0)
 W = np.float32(RNG.normal(size=(4000, 2)) * 100)
 IDS = np.arange(0, 4000, 2)

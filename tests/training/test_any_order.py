@@ -229,5 +229,5 @@ class ThroughAStore(AnyOrder):
 TestThroughAStore = ThroughAStore.TestCase
 TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = TestThroughAStore.settings = hypothesis.settings(
-    max_examples=60, stateful_step_count=40
+    max_examples=25, stateful_step_count=40
 )

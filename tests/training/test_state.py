@@ -66,6 +66,7 @@ def test_an_initializer_may_split_and_fold_its_key():
     assert_close(np.cov(rows.T), np.eye(4) / 12, atol=0.005)
 
 
+@pytest.mark.optimized
 @each_optimizer
 @pytest.mark.parametrize("prefetches", [False, True])
 def test_temporary_memory_does_not_grow_with_the_table(tx, prefetches):
@@ -80,6 +81,7 @@ def test_temporary_memory_does_not_grow_with_the_table(tx, prefetches):
     assert temp_bytes(step, state, *given, donate=0) < 200_000
 
 
+@pytest.mark.optimized
 def test_eviction_needs_the_memory_of_no_second_table():
     params = jax.eval_shape(lambda: jpd.FeatureTable.zeros(10**5, 64))
     keyed = jpd.Keyed("item", NORMAL)
@@ -106,6 +108,7 @@ def test_a_table_that_assign_has_written_is_read_by_the_kernel():
     assert text(assigned, state, packed) == alone
 
 
+@pytest.mark.slow
 def test_under_scan_pmap_and_shard_map():
     expected = by_id(train(create(CTR), range(3)))
     batches = [np.stack(x) for x in zip(*map(batch, range(3)), strict=True)]

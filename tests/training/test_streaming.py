@@ -31,7 +31,7 @@ deepfm.main(sys.argv[1:])
 
 
 @pytest.mark.slow
-@pytest.mark.runs_long
+@pytest.mark.optimized
 def test_a_killed_run_ends_as_an_unbroken_one_and_is_served(tmp_path):
     days, out = tmp_path / "days", tmp_path / "broken"
     command = [sys.executable, "-c", KILLED, f"--days={days}", f"--out={out}"]
@@ -54,7 +54,7 @@ def test_a_killed_run_ends_as_an_unbroken_one_and_is_served(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.runs_long
+@pytest.mark.optimized
 def test_a_run_through_a_store_writes_the_same_deltas(tmp_path, capsys, monkeypatch):
     def deltas(out, *options):
         with jax.numpy_rank_promotion("allow"):

@@ -8,6 +8,8 @@ CHIPS ?= h100 v5e
 COMMA = ,
 IS_TINY = $(filter 1,$(TINY))
 CUDA = $(if $(shell command -v nvidia-smi),'jax[cuda13]')
+# With it, each process would compile every module that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-plain test-newest lint docs notebooks wheel bench bench-tiny porting chips gpu colab
 

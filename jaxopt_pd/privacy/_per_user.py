@@ -26,7 +26,7 @@ def per_user_grad(
 
     Guarantee:
         As for `per_example_grad`. All of a user's examples in a batch must be in one
-        line of it, as `Plan.user_batches` gives them.
+        row of it, as `Plan.user_batches` gives them.
 
     Args:
         fun: `fun(params, *example)`, the scalar loss of one example.

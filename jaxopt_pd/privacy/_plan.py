@@ -254,11 +254,11 @@ class Plan:
         Args:
             key: By default a fresh secret, which all hosts share. Or one from
                 `secret_key` or `insecure_key`, which may be the optimizer's.
-            packed: From `pack_ids`, with a line of ids for each unit of privacy: for
+            packed: From `pack_ids`, with a row of ids for each unit of privacy: for
                 each example or, in a run by user, for each user.
             min_count: Raises the threshold, to keep fewer ids.
-            max_ids: Only the first so many distinct ids of a line count. By default it
-                is the length of a line, which must then not depend on the data: give
+            max_ids: Only the first so many distinct ids of a row count. By default it
+                is the length of a row, which must then not depend on the data: give
                 `pack_ids` a `length`.
 
         Returns:

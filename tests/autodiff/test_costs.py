@@ -191,7 +191,7 @@ own_gather.defvjp(
 
 N = 2**16
 WARNED = {
-    "pieces": ((N, 4), lambda t, i: t[jnp.tile(i, N)[:, None], i[None]], "pieces"),
+    "pieces": ((N, 4), lambda t, i: t[jnp.tile(i, N)[:, None], i[None]], "small parts"),
     "one hot": ((N, 4), lambda t, i: jax.nn.one_hot(i, N) @ t, "dot_general"),
     "as many ids": ((N, 4), lambda t, i: (t - t.mean())[jnp.resize(i, N)], "reduce"),
     "transposed": ((4, N), lambda t, i: t.T[i], r"transpose.*\(65536, 4\)"),

@@ -31,6 +31,7 @@ def test_a_notebook_installs_only_what_it_uses(notebook):
     signs = {
         "dp-accounting": "privacy.plan",
         "flax": "import flax",
+        "lmdb": "RowStore",
         "matplotlib": "import matplotlib",
         "orbax-checkpoint": r"import orbax|state\.save",
         "pyarrow": "take_changes",

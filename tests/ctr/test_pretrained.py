@@ -65,7 +65,7 @@ def test_counts_of_a_tree_of_tables():
     stats = jpd.feature_stats(state)
     assert [stats[name].show.argmax() for name in "ab"] == [0, 1]
     assert_identical(jpd.with_feature_stats(state, show={"b": stats["b"].show}), state)
-    with pytest.raises(ValueError, match=r"but for params\['a'\], params\['b'\]"):
+    with pytest.raises(ValueError, match=r"only for params\['a'\], params\['b'\]"):
         jpd.with_feature_stats(state, show=jnp.ones(3))
     with pytest.raises(
         ValueError, match=r"click\['a'\] must have a number for each row"

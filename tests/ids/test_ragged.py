@@ -172,7 +172,7 @@ def test_one_long_bag_is_cut_before_the_others_are_padded(hold):
 def test_bad_arguments():
     with pytest.raises(ValueError, match="length must be at least 1, got 0"):
         hashed([[1]], length=0)
-    with pytest.raises(ValueError, match="True beside a length"):
+    with pytest.raises(ValueError, match="True together with a length"):
         hashed([[1]], truncate=True)
     with pytest.raises(TypeError, match="values must be lists"):
         hashed(7, length=2)

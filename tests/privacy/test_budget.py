@@ -81,7 +81,7 @@ def test_another_plan_or_multiplier_does_not_pass():
     carry = pickle.loads(pickle.dumps(run("dpsgd", start("dpsgd"), BATCHES[:1])))
     for tx, message in (
         (longer, r"this plan \(.*steps=30.*got that of .*steps=3,"),
-        (bare, "Go on with the plan's"),
+        (bare, "Go on with plan.dpsgd"),
     ):
         with pytest.raises(ValueError, match=message):
             jax.eval_shape(functools.partial(step, tx), *carry, *BATCHES[1])

@@ -106,7 +106,7 @@ def test_a_plan_refuses_other_keys(key):
     uses += [PLAN.batches, lambda k: PLAN.user_batches(k, range(100), max_examples=1)]
     for use in uses:
         with pytest.raises(
-            TypeError, match=r"insecure_key\(seed\).*of shape \(\d?,?\)\.$"
+            TypeError, match=r"insecure_key\(seed\).*of shape \(\d?,?\)\. A plan"
         ):
             use(key)
 

@@ -83,7 +83,7 @@ def test_bad_calls_spend_nothing():
     packed, own = jpd.pack_ids([7] * 300), plan(300)
     with pytest.raises(ValueError, match="selection=0"):
         dataclasses.replace(own, selection=0).select_ids(KEY, packed)
-    with pytest.raises(ValueError, match="all of a user's ids in one line"):
+    with pytest.raises(ValueError, match="all of a user's ids in one row"):
         own.select_ids(KEY, packed[:99])
     with pytest.raises(TypeError, match="Call pack_ids"):
         own.select_ids(KEY, np.arange(300))

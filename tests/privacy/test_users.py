@@ -212,5 +212,5 @@ def test_a_user_who_is_clipped_in_parts_is_refused():
         (jpd.per_example_grad, lambda x: x.reshape(1, -1)),
         (jpd.per_user_grad, lambda x: (x[:, :2], x[:, 2:])),
     ):
-        with pytest.raises(ValueError, match="a user's examples stay in one line"):
+        with pytest.raises(ValueError, match="a user's examples together"):
             spent(grad, split)

@@ -66,7 +66,7 @@ def test_a_rule_without_state_sets_exact_weights_with_decay_and_bounds():
         (lambda g, w, lr, s: g, init, r"must return \(change, state\)"),
         (lambda g, w, lr, s: (g.sum(), s), init, r"got \('\(\)'"),
         (lambda g, w, lr, s: (g, s + g), lambda w: 0.0, "shaped like"),
-        (lambda g, w, lr, s: (g, s + g.sum()), lambda w: 0, "Start it as a float"),
+        (lambda g, w, lr, s: (g, s + g.sum()), lambda w: 0, "Have init return a float"),
     ],
 )
 def test_a_faulty_formula_is_named(step, init, message):

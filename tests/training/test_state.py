@@ -230,7 +230,7 @@ def test_a_private_run_finds_chosen_ids_and_assigns_none(tmp_path):
         state = step(state, *data, mask)
     state.save(tmp_path)
     assert plan.spent(state.restore(tmp_path).opt_state) == pytest.approx(5, 0.02)
-    with pytest.raises(ValueError, match="still owed noise"):
+    with pytest.raises(ValueError, match="noise is still deferred"):
         state.take_changes()
 
 

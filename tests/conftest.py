@@ -13,13 +13,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # Most of the suite's time is XLA's, so what it compiles is cached, and is left
 # unoptimized unless a test has the mark `optimized`.
-CACHE = pathlib.Path(__file__).parent.parent / ".cache/jax"
-for name, value in {
-    "jax_compilation_cache_dir": str(CACHE),
-    "jax_persistent_cache_min_compile_time_secs": 0,
-}.items():
-    jax.config.update(name, value)
-    os.environ[name.upper()] = str(value)  # for the processes that tests start
+CACHE = str(pathlib.Path(__file__).parent.parent / ".cache/jax")
+jax.config.update("jax_compilation_cache_dir", CACHE)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+# The processes that tests start share even their smallest programs.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 IS_QUICK = not os.environ.get("JAXOPT_PD_OPTIMIZED")
 jax.config.update("jax_disable_most_optimizations", IS_QUICK)
 as_users_compile = compiler.get_compile_options
@@ -27,6 +26,8 @@ as_users_compile = compiler.get_compile_options
 
 def compile_options(*arguments, **settings):
     options = as_users_compile(*arguments, **settings)
+    # Each core has a worker, so compiling in parts would only add work.
+    options.env_option_overrides += [("xla_cpu_parallel_codegen_split_count", 1)]
     is_quick = jax.config.read("jax_disable_most_optimizations")
     if is_quick and jax.__version_info__ < (0, 11):  # Later ones lack these emitters.
         options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]

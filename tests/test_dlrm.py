@@ -49,6 +49,7 @@ def test_it_learns_skips_a_bad_batch_and_resumes_exactly(tmp_path, monkeypatch, 
     assert [float(score) > 0.75 for score in scores] == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_its_temporary_memory_does_not_depend_on_the_rows():
     batch, tx = dlrm.batch_at(load(ROWS)[0], 0), dlrm.make_optimizer(100)

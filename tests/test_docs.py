@@ -23,7 +23,7 @@ DOCTESTS = [
 ]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
-    page
+    pytest.param(page, marks=pytest.mark.slow if page.stem == "movielens" else ())
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if BLOCK.search(page.read_text())
 ]

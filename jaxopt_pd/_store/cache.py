@@ -145,14 +145,15 @@ class Cache:
             free = start + np.flatnonzero(is_free[start : start + span])
             own_ranks, count = ranks[start : start + span], max(len(own) - len(free), 0)
             if (lacking := count - np.count_nonzero(own_ranks)) > 0:
-                wanted = len(own) + np.count_nonzero(needed // span == place)
+                wanted = len(own) + int(np.count_nonzero(needed // span == place))
                 raise self._too_many(wanted, wanted - int(lacking))
             gone = start + _highest(own_ranks, count)
             stored = own[recs.has(absent, HELD)[own]]
             leaving.append(gone)
             rows.append(np.append(gone, free[: max(len(stored) - count, 0)]))
             sources.append(_checks.padded(stored, len(rows[-1]), -1))
-        return Moves(*map(np.concatenate, (leaving, rows, sources)), absent)
+        leaving, rows, sources = map(np.concatenate, (leaving, rows, sources))
+        return Moves(leaving, rows, sources, absent)
 
     def _too_many(self, wanted: int, room: int) -> ValueError:
         where = " on one of its devices" if self.share.route else ""

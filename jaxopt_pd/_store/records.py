@@ -42,7 +42,7 @@ class Layout:
         records["number"], records["id"] = self.number, ids
         return records
 
-    def forgotten(self, ids: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    def forgotten(self, ids: np.ndarray, flags: np.ndarray | np.uint8) -> np.ndarray:
         """An id that a delta has listed is kept until one lists it as removed."""
         records = self.blank(ids)
         records["flags"] = flags & EXPORTED

@@ -161,7 +161,7 @@ def placed_like(like: jax.Array, array: np.ndarray) -> jax.Array:
     """A copy on the same devices. Of a key, `array` is the data."""
     if checkpoints.is_key(like):
         data = placed_like(jax.random.key_data(like), array)
-        return jax.random.wrap_key_data(data, dtype=like.dtype)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
     if not like.committed:
         return jnp.array(array)
     return jax.make_array_from_callback(

@@ -184,7 +184,7 @@ class RowStore:
         ids = packing.unpack_ids(packed)
         rising, places = np.unique(ids, return_inverse=True)
         with self._database.committed() as view:
-            if not (header := view and view.header()):
+            if not view or not (header := view.header()):
                 raise self._no_commit()
             layout = snapshot.layout_in(header, name)
             records = view.get(layout, rising)

@@ -95,7 +95,8 @@ def without_rows(state: TrainState, caches: Mapping[str, Cache]) -> list[Any]:
         if checkpoints.is_key(x):
             data = _arrays.on_host(jax.random.key_data(x))
             with jax.set_mesh(None):
-                return jax.random.wrap_key_data(data, dtype=x.dtype)
+                impl = jax.random.key_impl(x)
+                return jax.random.wrap_key_data(jnp.asarray(data), impl=impl)
         return _arrays.on_host(x).copy()
 
     leaves = jax.tree.leaves((state.params, state.opt_state))

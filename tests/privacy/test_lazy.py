@@ -338,7 +338,7 @@ def test_a_secret_table_is_released_outside_jit_also_as_a_stack():
 
 
 def test_a_table_grown_past_its_debts_is_refused():
-    with pytest.raises(ValueError, match="9 rows, but .* the noise of 5"):
+    with pytest.raises(ValueError, match=r"9 rows, but .* the noise of 5"):
         release(defer(jnp.zeros(5), True, KEY)._replace(unpaid=jnp.zeros(9)))
 
 

@@ -49,12 +49,12 @@ def write_until_killed(folder, reports):
 
 
 @pytest.mark.slow
-def test_a_writer_that_is_killed_at_random_moments_leaves_a_whole_commit(tmp_path):
-    context, rng, cut_short = (
-        multiprocessing.get_context("forkserver"),
-        random.Random(0),
-        0,
-    )
+def test_a_writer_that_is_killed_at_random_moments_leaves_a_whole_commit(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("JAXOPT_PD_KERNELS", "0")  # Each writer would load Numba.
+    context = multiprocessing.get_context("forkserver")
+    rng, cut_short = random.Random(0), 0
     context.set_forkserver_preload([__name__])
     with jpd.RowStore(tmp_path) as store:
         store.commit(create(12))

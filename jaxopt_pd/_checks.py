@@ -38,6 +38,17 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
+def takes(function: Any, count: int) -> bool:
+    """Whether it can be called with so many arguments, as far as its signature says."""
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # It has no signature.
+        pass
+    return True
+
+
 def number(
     name: str,
     value: Any,

@@ -54,7 +54,8 @@ class Prefixes:
             raise ValueError(
                 f"{argument} must be a tree like params, or a part of one, got an"
                 f" entry for {dotted(path)!r}, which is not among"
-                f" {list(map(dotted, paths))}. Use one of those names."
+                f" {list(map(dotted, paths))}. Nest its keys as params does, as in"
+                " {'params': {'user': ...}} for 'params.user'."
             )
 
     def unused(self, paths: Iterable[KeyPath]) -> list[KeyPath]:

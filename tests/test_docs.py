@@ -22,8 +22,9 @@ DOCTESTS = [
     if test.examples
 ]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+A_WHOLE_RUN = pytest.mark.slow, pytest.mark.optimized
 PAGES = [
-    pytest.param(page, marks=pytest.mark.slow if page.stem == "movielens" else ())
+    pytest.param(page, marks=A_WHOLE_RUN if page.stem == "movielens" else ())
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if BLOCK.search(page.read_text())
 ]
@@ -35,7 +36,6 @@ def test_docstring(test):
     assert not doctest.DocTestRunner().run(test).failed
 
 
-@pytest.mark.optimized
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     """The blocks of a page are one program, which imports all that it uses."""

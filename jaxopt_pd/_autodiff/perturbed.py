@@ -59,7 +59,8 @@ class PerturbedLoss:
             if not jnp.issubdtype(leaf.dtype, jnp.inexact):
                 raise TypeError(
                     f"params must hold floating-point arrays only, got {leaf.dtype}."
-                    " Pass other arrays as later arguments."
+                    " Pass other arrays as later arguments. For an NNX module, use"
+                    " jaxopt_pd.nnx.grad."
                 )
 
         # Under shard_map JAX would sum, over devices, the gradient of a leaf that they

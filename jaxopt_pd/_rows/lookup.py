@@ -58,6 +58,11 @@ def lookup(
         raise ValueError(
             f"combiner must be {wanted} of {_COMBINERS}, got {combiner!r}."
         )
+    if callable(table):
+        raise TypeError(
+            f"table must be an array, got the layer {type(table).__name__}. Pass its"
+            " weights, such as the embedding of Flax's Embed."
+        )
     table, ids = jnp.asarray(table), _checks.ids(ids)
     if table.ndim == 0:
         raise ValueError(

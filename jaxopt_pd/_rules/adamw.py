@@ -67,7 +67,7 @@ def adamw(
     be in a dense run.
 
     The catching up follows `learning_rate`, so put a schedule there, or change the rate
-    with `optax.inject_hyperparams`. A later link that scales the update is not seen.
+    with `optax.inject_hyperparams`. It cannot see a scaling later in the chain.
 
     The state is at least float32, and 16-bit weights are rounded stochastically.
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_pd import _checks
 from jaxopt_pd._rules.bounds import Bounds
 from jaxopt_pd._rules.rule import Decay, SetTo, Stepped, build_rule
 from jaxopt_pd._types import TreeDef
@@ -42,6 +43,7 @@ def row_rule(
         step: `(g, w, lr, state) -> (change, state)`. `g` is the row's summed gradient,
             and `change` is added to its weights `w`.
         init: From a row's first weights to its state, which is any pytree of arrays.
+            Without it, the state is None.
         sets_weights: Whether `step` gives the new weights in place of their change, so
             that a zero, say, is exact.
         weight_decay: As for `sparse_sgd`.
@@ -62,10 +64,10 @@ def row_rule(
         >>> state.rows.tolist()
         [0.0, 1.0, 0.0]
     """
-    for name, function in (("step", step), ("init", init)):
-        if not callable(function):
+    for name, function, takes in ("step", step, "g, w, lr, state"), ("init", init, "w"):
+        if not _checks.takes(function, len(takes.split())):
             raise TypeError(
-                f"{name} must be a function, got {function!r}. Call"
+                f"{name} must be a function of {takes}, got {function!r}. Call"
                 " row_rule(learning_rate, step, init)."
             )
     options = {"weight_decay": weight_decay, "bounds": bounds}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from jaxopt_pd import _random, _trees
+from jaxopt_pd import _checks, _random, _trees
 from jaxopt_pd._optim import layout, resetting
 
 
@@ -21,18 +21,19 @@ class Keyed:
         name: Of the vocabulary. Leaves with one name share it, and have equal lengths.
         init: `init(key, (1, *row_shape), dtype)` makes a new id's row, as the
             initializers of JAX and Flax do. One that scales by the first axis, such as
-            `lecun_normal`, sees a single row. Give a `FeatureTable` zeros, or each id
-            starts with a vector that it has not earned.
+            `lecun_normal`, sees a single row. Give a `FeatureTable` zeros, so that an
+            id has no vector until it reaches the optimizer's `threshold`.
     """
 
     name: str
     init: Callable[..., Any]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not callable(self.init):
+        if not isinstance(self.name, str) or not _checks.takes(self.init, 3):
             raise TypeError(
                 "Keyed takes the name of a vocabulary and an initializer, such as"
-                f" jax.nn.initializers.zeros, got {self.name!r} and {self.init!r}."
+                f" jax.nn.initializers.normal(0.01), got {self.name!r} and"
+                f" {self.init!r}. It is called as init(key, shape, dtype)."
             )
 
 

@@ -173,7 +173,8 @@ class TrainState:
 
         A new row has fresh optimizer state, and weights that depend only on the key,
         the leaf and the id. Read the rows from the `params` of the state that this
-        returns. Call it for each step, up to 16 steps ahead of that step.
+        returns. Call it once for each batch. A loop that prefetches may do so up to 16
+        steps before it trains on that batch.
 
         Args:
             packed: From `pack_ids`, of any shape, by the name of their vocabulary.
@@ -265,8 +266,8 @@ class TrainState:
     ) -> "TrainState":
         """Forgets ids. It costs a pass over the vocabularies, and touches no table.
 
-        An id that returns starts afresh. While batches that have been assigned await
-        their steps, the freed rows go to no other id.
+        An id that returns starts afresh. If you have assigned batches ahead of their
+        steps, the freed rows go to no other id until those steps are done.
 
         Args:
             max_idle: Forgets the ids that `assign` has not seen in so many steps. One
@@ -370,7 +371,7 @@ class TrainState:
 
         Args:
             full: Whether to list the ids that have not changed too, as you must after
-                replacing the params by hand.
+                `dataclasses.replace(state, params=...)`.
 
         Returns:
             `(delta, state)`. `delta[name]` is a `pyarrow.Table` with each id once, in

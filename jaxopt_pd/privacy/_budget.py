@@ -34,6 +34,8 @@ class PlannedState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     plan: dict[str, jax.Array]
 
+    __repr__ = _keys.hiding_the_key
+
 
 class Progress(NamedTuple):
     key: np.ndarray
@@ -153,6 +155,12 @@ class Budget(Counter):
                 )
             start = count
         start = _checks.integer("start", start, 0, self.steps)
+        if start == self.steps:
+            _checks.warn(
+                f"The plan's {start} steps are done, so no batch is left. A plan has no"
+                " epochs: give it the steps of the whole run, and loop over its batches"
+                " once."
+            )
         return key, range(start, self.steps)
 
 

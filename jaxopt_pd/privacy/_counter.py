@@ -14,6 +14,8 @@ class PrivateState(NamedTuple):
     key: jax.Array
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
 
+    __repr__ = _keys.hiding_the_key
+
 
 class Counter:
     """Counts the steps of a run that has no plan, and so no end and no promise.

@@ -29,7 +29,8 @@ def _array(name: str, leaf: Any, length: int) -> jax.Array | np.ndarray:
     if array.shape[:1] != (length,):
         raise ValueError(
             f"{name} must be an array with a row for each of {length} examples, got"
-            f" shape {array.shape}. Plan for the data's length."
+            f" shape {array.shape}. Plan for the data's length or, if the plan counts"
+            " users, call plan.user_batches."
         )
     declared = getattr(leaf, "dtype", getattr(leaf, "type", None))
     declared = getattr(getattr(declared, "categories", None), "dtype", declared)
@@ -39,6 +40,19 @@ def _array(name: str, leaf: Any, length: int) -> jax.Array | np.ndarray:
             " would turn it into floats and round it. Fill them, as with -1 for ids."
         )
     return array
+
+
+def check_aligned(users: Any, data: object) -> None:
+    """Rows are paired by position, where a user of pandas may expect their labels."""
+    if not hasattr(users, "iloc"):
+        return
+    for path, leaf in jax.tree.leaves_with_path(data):
+        if hasattr(leaf, "iloc") and not leaf.index.equals(users.index):
+            raise ValueError(
+                f"users and data{keystr(path)} must have the same index, got two that"
+                " differ, so examples might be clipped with the wrong user. Take both"
+                " from one DataFrame, or pass users.to_numpy() if their order agrees."
+            )
 
 
 def rows(data: Any, index: np.ndarray) -> Any:

@@ -297,7 +297,7 @@ def _settled(rows: jax.Array, key: jax.Array, draws: jax.Array) -> DeferredTable
 
 
 def release(params: optax.Params) -> tuple[optax.Params, optax.Params]:
-    """Pays all the noise that is owed. It costs the whole table.
+    """Adds all the noise that has been deferred. It costs the whole table.
 
     Guarantee:
         `model` has the distribution that `dpsgd` would have given it, and may be
@@ -305,17 +305,17 @@ def release(params: optax.Params) -> tuple[optax.Params, optax.Params]:
 
     Args:
         params: Params from `defer` and the steps since, or under `pmap` their stack.
-            They are used up, since going on from them would draw the same debt again: a
+            They are used up, since going on from them would draw that noise again: a
             jitted step then says that an array has been deleted. So call it outside
             `jit`, unless the tables have JAX keys.
 
     Returns:
         `(model, params)`: plain arrays in buffers of their own, and deferred params
-        that are owed nothing, from which to train on.
+        that have all their noise, from which to train on.
 
     Notes:
-        It adds four draws where one would do. A float32 normal takes so few values that
-        a row with one draw could be told from a row that was read.
+        A row's noise is the sum of four Gaussians. A float32 Gaussian takes so few
+        values that a row with a single one could be told from a row that was read.
     """
     named = jax.tree.leaves_with_path(params, is_leaf=is_deferred)
     tables = [(path, leaf) for path, leaf in named if is_deferred(leaf)]

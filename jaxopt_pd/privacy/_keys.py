@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import secrets
+from typing import NamedTuple
 
 import chex
 import jax
@@ -130,10 +131,31 @@ def for_a_run(key: chex.PRNGKey | None) -> jax.Array:
     return jnp.array(words)
 
 
-def _is_a_known_secret(key: chex.PRNGKey) -> bool:
+def _is_a_known_secret(key: chex.PRNGKey | np.ndarray) -> bool:
     if not _is_long(key) or _checks.is_traced(key):
         return False
     return not np.asarray(key, "<u4").tobytes().startswith(_INSECURE)
+
+
+def note_batches(key: np.ndarray, earlier: set[bytes]) -> None:
+    """`earlier` holds the digests of the secret keys that a plan has drawn for."""
+    if not _is_a_known_secret(key) or digest(key) in earlier:
+        return
+    earlier.add(digest(key))
+    if len(earlier) > 1:
+        _checks.warn(
+            "This plan has already given batches to a run from another tx.init. Each"
+            " run spends the whole budget again, and plan.spent counts only one. To"
+            " train longer, plan more steps and call tx.init once. For a separate"
+            " experiment, make a new plan."
+        )
+
+
+def hiding_the_key(self: NamedTuple) -> str:
+    """The repr of a state, which may end up in a log or a notebook."""
+    shown = self._asdict() | {"key": "<hidden>"}
+    fields = ", ".join(f"{name}={value}" for name, value in shown.items())
+    return f"{type(self).__name__}({fields})"
 
 
 def check_not_blank(key: jax.Array | np.ndarray) -> None:

@@ -13,7 +13,15 @@ from jax.typing import ArrayLike
 
 from jaxopt_pd import _checks
 from jaxopt_pd._ids.vocabulary import Vocabulary
-from jaxopt_pd.privacy import _accounting, _data, _dpsgd, _lazy, _sampling, _selection
+from jaxopt_pd.privacy import (
+    _accounting,
+    _data,
+    _dpsgd,
+    _keys,
+    _lazy,
+    _sampling,
+    _selection,
+)
 from jaxopt_pd.privacy._budget import Budget
 from jaxopt_pd.privacy._calibration import Settings
 from jaxopt_pd.privacy._mechanism import Mechanism
@@ -58,6 +66,10 @@ class Plan:
 
     @functools.cached_property
     def _selections(self) -> set[bytes]:
+        return set()
+
+    @functools.cached_property
+    def _runs(self) -> set[bytes]:
         return set()
 
     def _mechanism(
@@ -152,6 +164,7 @@ class Plan:
         )
         data = _data.checked(data, units if users is None else len(users.examples))
         key, steps = budget.resume(key, start)
+        _keys.note_batches(key, self._runs)
         batches = sampler.batches(np.asarray(_sampling.key_of(key)), steps, users, most)
         return ((_data.rows(data, index), mask) for index, mask in batches)
 
@@ -179,13 +192,13 @@ class Plan:
             multiple_of: Lengths are multiples of this, to split over devices or pieces.
             data: A tree of arrays, each with `num_examples` rows, which is checked. JAX
                 would read the last row of shorter ones many times in a batch. A data
-                frame whose columns differ in dtype becomes a dict of them.
+                frame becomes a matrix, or a dict if its columns differ in dtype.
 
         Returns:
             An iterator of `(index, mask)`, or with `data`, of its rows at the index and
-            the mask. `index` is 0 where `mask` is False. Give `mask` to
-            `per_example_grad`. It reads as a boolean array, and is a pytree that also
-            tells which batch this is.
+            the mask. `index` holds positions, as for `iloc`, and is 0 where `mask` is
+            False. Give `mask` to `per_example_grad`. It reads as a boolean array, and
+            is a pytree that also tells which batch this is.
 
         Notes:
             The mask stays the plan's through slices, `reshape`, `np.stack`, `mask &
@@ -218,7 +231,7 @@ class Plan:
                 without looking at the data.
             start: As for `batches`.
             multiple_of: As for `batches`, for the number of users.
-            data: As for `batches`, with a row for each example.
+            data: As for `batches`, with a row for each entry of `users`, in order.
 
         Returns:
             As `batches` does, with an index and a mask of shape `(users,
@@ -230,6 +243,7 @@ class Plan:
         """
         most = _checks.integer("max_examples", max_examples, 1)
         groups = _sampling.Users.of(users, self.num_examples)
+        _data.check_aligned(users, data)
         return self._batches(key, start, multiple_of, data, groups, most)
 
     def select_ids(
@@ -242,9 +256,10 @@ class Plan:
     ) -> tuple[Vocabulary, jax.Array]:
         """Chooses, privately, the ids that are frequent enough to get a row.
 
-        It counts the units that hold each id, and adds noise of deviation
-        `selection_multiplier * sqrt(max_ids)`. An id is kept if its noisy count passes
-        `min_count`, and a threshold that the ids of one unit alone are unlikely to.
+        A *unit* is an example or, in a run by user, a user. This counts the units that
+        hold each id, and adds noise of deviation `selection_multiplier *
+        sqrt(max_ids)`. An id is kept if its noisy count passes `min_count`, and a
+        threshold that the ids of one unit alone are unlikely to pass.
 
         Guarantee:
             The plan covers one call and refuses a second, so pack all fields together.
@@ -254,8 +269,7 @@ class Plan:
         Args:
             key: By default a fresh secret, which all hosts share. Or one from
                 `secret_key` or `insecure_key`, which may be the optimizer's.
-            packed: From `pack_ids`, with a row of ids for each unit of privacy: for
-                each example or, in a run by user, for each user.
+            packed: From `pack_ids`, with a row of ids for each unit.
             min_count: Raises the threshold, to keep fewer ids.
             max_ids: Only the first so many distinct ids of a row count. By default it
                 is the length of a row, which must then not depend on the data: give
@@ -307,7 +321,8 @@ def plan(
         num_examples: The size of the training set, or its number of users, below
             `2**31`.
         expected_batch_size: The mean number of those in a batch.
-        steps: The number of updates.
+        steps: The number of updates in the whole run. An epoch takes `num_examples /
+            expected_batch_size` of them.
         epsilon: Never exceeded. Since the noise multiplier is at least 0.25, a very
             large epsilon is not used up.
         delta: Above 0, and below `1 / num_examples`; better, far below.

@@ -1,5 +1,6 @@
 """One small run under a plan, whose compiled steps the tests share."""
 
+import dataclasses
 import functools
 
 import jax
@@ -34,8 +35,8 @@ def start(name, key=KEY, tx=None):
 
 
 def batches(key=KEY, plan=PLAN):
-    """All of one length, so that a step compiles once."""
-    return list(plan.batches(key, multiple_of=32, data=IDS))
+    """All of one length, so that a step compiles once. Each run has its own plan."""
+    return list(dataclasses.replace(plan).batches(key, multiple_of=32, data=IDS))
 
 
 def step(tx, params, state, ids, mask):

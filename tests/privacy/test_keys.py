@@ -1,5 +1,6 @@
 """No two runs of a plan share their noise, and no program holds its key."""
 
+import dataclasses
 import functools
 
 import flax.serialization
@@ -160,3 +161,22 @@ def test_a_long_key_gives_noise_of_the_right_size_and_all_its_words_count(name):
     first, second = noise(KEY), noise(insecure_key(2**32))
     for rows in (first[:2000], first[2000:], (first - second) / np.sqrt(2)):
         assert stats.kstest(rows.ravel(), "norm").pvalue > 0.01
+
+
+def test_a_second_run_of_one_plan_warns_and_a_resumed_one_does_not():
+    plan, params = dataclasses.replace(PLAN), jnp.zeros(())
+    tx = plan.dpsgd(0.1, 1.0)
+    first = tx.init(params)
+    plan.batches(first)
+    plan.batches(jax.device_get(first))
+    with pytest.warns(UserWarning, match="spends the whole budget again"):
+        plan.batches(tx.init(params))
+    with pytest.warns(UserWarning, match="A plan has no epochs"):
+        assert not list(plan.batches(KEY, start=plan.steps))
+
+
+def test_printing_a_state_does_not_show_its_key():
+    bare = jpd.dpsgd(0.1, 1.0, 1.0, secret_key(), expected_batch_size=1)
+    for tx in bare, PLAN.dpsgd(0.1, 1.0):
+        state = tx.init(jnp.zeros(()))
+        assert "count=0" in str(state) and str(key_in(state).max()) not in str(state)

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from jax import P
 
@@ -214,3 +215,13 @@ def test_a_user_who_is_clipped_in_parts_is_refused():
     ):
         with pytest.raises(ValueError, match="a user's examples together"):
             spent(grad, split)
+
+
+def test_users_and_data_in_different_orders_are_refused():
+    frame = pd.DataFrame({"user": OWNER, "x": OWNER})
+    shuffled = frame.sample(frac=1, random_state=0)
+    batches = functools.partial(plan().user_batches, SECRET, max_examples=4)
+    with pytest.raises(ValueError, match=r"users and data\['x'\] must have the same"):
+        batches(frame["user"], data={"x": shuffled["x"]})
+    x, mask = next(batches(shuffled["user"], data=shuffled["x"]))
+    assert (x == x[:, :1])[np.asarray(mask)].all()

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -170,3 +171,8 @@ def test_pooling_is_linear_in_the_table():
     table = np.ones((3, 2), np.float32)
     (actual,) = jax.linear_transpose(pool, table)(table[:2])
     assert actual.tolist() == [[2, 2], [0, 0], [1, 1]]
+
+
+def test_a_layer_is_refused_in_place_of_its_table():
+    with pytest.raises(TypeError, match="got the layer Embed"):
+        jpd.lookup(nn.Embed(3, 2), [0])

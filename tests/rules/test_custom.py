@@ -62,7 +62,8 @@ def test_a_rule_without_state_sets_exact_weights_with_decay_and_bounds():
 @pytest.mark.parametrize(
     ("step", "init", "message"),
     [
-        (0.1, init, "step must be a function, got 0.1"),
+        (0.1, init, "step must be a function of g, w, lr, state, got 0.1"),
+        (init, lambda g, w, lr, s: (g, s), "step must be a function of g, w, lr"),
         (lambda g, w, lr, s: g, init, r"must return \(change, state\)"),
         (lambda g, w, lr, s: (g.sum(), s), init, r"got \('\(\)'"),
         (lambda g, w, lr, s: (g, s + g), lambda w: 0.0, "shaped like"),

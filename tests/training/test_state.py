@@ -277,3 +277,8 @@ def test_bad_arguments_of_create(options, message):
 def test_bad_calls(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(create())
+
+
+def test_an_initializer_that_was_not_made_is_refused():
+    with pytest.raises(TypeError, match=r"normal\(0.01\), got 'item' and <function"):
+        jpd.Keyed("item", jax.nn.initializers.normal)

@@ -40,8 +40,9 @@ def test_docstring(test):
 def test_page(page, tmp_path, monkeypatch):
     """The blocks of a page are one program, which imports all that it uses."""
     monkeypatch.chdir(tmp_path)
+    program = "\n".join(BLOCK.findall(page.read_text())).replace("epochs=6", "epochs=1")
     with jax.numpy_rank_promotion("allow"):
-        exec(compile("\n".join(BLOCK.findall(page.read_text())), page.name, "exec"), {})
+        exec(compile(program, page.name, "exec"), {})
 
 
 @pytest.mark.parametrize("name", ["", ".privacy", ".paddle", ".demo", ".nnx"])

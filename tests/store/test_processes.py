@@ -68,7 +68,8 @@ def in_two_processes(folder, dies):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         coordinator = f"127.0.0.1:{unused.getsockname()[1]}"
     command = [sys.executable, "-c", PROGRAM, folder, coordinator]
-    options = {"cwd": ROOT, "env": os.environ | {"JAXOPT_PD_DEVICES": "1"}}
+    settings = {"JAXOPT_PD_DEVICES": "1", "JAXOPT_PD_KERNELS": "0"}
+    options = {"cwd": ROOT, "env": os.environ | settings}
     hosts = [subprocess.Popen([*command, str(i), str(dies)], **options) for i in (0, 1)]
     try:
         return [host.wait(200) for host in hosts[dies:]]

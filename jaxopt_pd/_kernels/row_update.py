@@ -147,6 +147,7 @@ class _Update:
         wanted: For the distinct ids, and for each output of the formula.
         route: If given, the ids are of the whole table, and the tables one device's.
         is_pruned: Whether JAX has said what is wanted. In a loop it may not.
+        keeps_places: Whether each row's results must stay at an entry that lists it.
     """
 
     jaxpr: core.Jaxpr
@@ -156,6 +157,7 @@ class _Update:
     wanted: tuple[bool, ...]
     route: Route | None
     is_pruned: bool = False
+    keeps_places: bool = False
 
     def kept(self, outputs: Sequence[Any]) -> tuple[list[Any], Any]:
         """The writes and the results, with None for those that are not wanted."""
@@ -198,6 +200,9 @@ def _in_blocks(
     update: _Update,
 ) -> list[jax.Array]:
     given, consts = update.inputs.unflatten(arrays)
+    if update.keeps_places:  # The other ways put the rows in an order of their own.
+        found = find_repeats(given.ids, update.num_rows)
+        way, given = blocks.at_once, given._replace(repeats=found)
 
     def on_block(*block: object) -> tuple[list[Any], Any]:
         on_row = functools.partial(update.on_row, consts)
@@ -255,8 +260,9 @@ def _routed(*arrays: jax.Array, update: _Update) -> list[jax.Array]:
     """The rounds are made only now, since JAX would prune nothing inside their loop."""
     (given, consts), route = update.inputs.unflatten(arrays), update.route
     assert route is not None
-    at_owner = dataclasses.replace(update, route=None)
     writes, results = update.kept(range(update.outputs.num_leaves))
+    is_answered = update.wanted[0] or bool(jax.tree.leaves(results))
+    at_owner = dataclasses.replace(update, route=None, keeps_places=is_answered)
     new = [x if x is None else t for t, x in zip(given.tables, writes, strict=True)]
     outputs = jax.tree.structure((0 if update.wanted[0] else None, new, results))
 

@@ -218,3 +218,26 @@ def test_on_16_devices():
         env=os.environ | settings,
         check=True,
     )
+
+
+@pytest.mark.parametrize("kernels", ["1", "0"])
+@pytest.mark.parametrize(("rows", "batch"), [(24, 32), (2**15, 2**14)])
+def test_each_change_returns_to_an_entry_of_its_row(rows, batch, kernels, monkeypatch):
+    """An owner may have fewer rows than it gets ids, or more ids than one block."""
+    monkeypatch.setenv("JAXOPT_PD_KERNELS", kernels)
+    ids = np.random.default_rng(0).integers(rows, size=batch, dtype=np.int32)
+    tx = jpd.row_rule(1.0, lambda g, w, lr, state: (g * g + w, state))
+
+    @jax.jit
+    def update(table, ids):
+        grads = jpd.grad(lambda table: jpd.lookup(table, ids).sum())(table)
+        return tx.update(grads, tx.init(table), table)[0]
+
+    table = np.arange(rows, dtype="f4")[:, None].repeat(128, 1)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices()[:2])):
+        changes = update(*jax.device_put((table, ids), P("d")))
+    listed, counts = np.asarray(changes.ids), np.bincount(ids, minlength=rows)
+    is_listed = (listed >= 0) & (listed < rows)
+    assert sorted(listed[is_listed]) == np.flatnonzero(counts).tolist()
+    expected = (counts[:, None] ** 2 + table)[listed[is_listed]]
+    assert_close(np.asarray(changes.values)[is_listed], expected)

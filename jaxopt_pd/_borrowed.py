@@ -84,7 +84,8 @@ def may_be_computed(x: Any) -> bool:
     if x.parent is not None:
         return not _is_written_out(x.parent, x.parent.outvars.index(x.val))
     trace = x._trace
-    is_call = trace.frame.debug_info.traced_for.startswith(("jit", "checkpoint"))
+    calls = "jit", "checkpoint", "remat"
+    is_call = trace.frame.debug_info.traced_for.startswith(calls)
     return is_call and type(trace.parent_trace).__name__ not in (
         "EvalTrace",
         "NoneType",
